@@ -1,0 +1,1 @@
+//! The OCI hook that puts the limiter into a container.

@@ -1,0 +1,1 @@
+//! The limiter, preloaded into every process of a container.

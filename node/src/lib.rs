@@ -1,0 +1,1 @@
+//! The host's model: requests, GPUs, placement and the record of slices.

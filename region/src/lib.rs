@@ -1,0 +1,1 @@
+//! The bytes that host and container share: the policy and the ledger.

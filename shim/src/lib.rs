@@ -1,0 +1,1 @@
+//! The runc-compatible runtime that adds a GPU slice to a bundle.
