@@ -1,1 +1,27 @@
-//! Share an NVIDIA GPU between containers, with memory and compute limits that hold.
+//! The operator's commands. `commands` lists them, and each has a file of its own there.
+
+mod commands;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Share an NVIDIA GPU between containers, with memory and compute limits that hold.
+#[derive(Parser)]
+#[command(name = "gpuslice", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+/// The whole of the `gpuslice` executable.
+pub fn main() -> ExitCode {
+    Cli::parse().command.run().unwrap_or_else(|error| {
+        if output::reader_left(&error) {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("gpuslice: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,144 @@
+//! The config file. None is needed: every key has a default.
+
+#![forbid(unsafe_code)]
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::log::Level;
+use crate::{Context, Error, Result};
+
+pub const DEFAULT_PATH: &str = "/etc/gpuslice/config.toml";
+/// The variable that names another config file.
+pub const PATH_VARIABLE: &str = "GPUSLICE_CONFIG";
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The file that this was read from, as an absolute path.
+    #[serde(skip_deserializing)]
+    pub file: Option<PathBuf>,
+    pub version: u32,
+    /// The next runtime: a path, or a name to look for in `PATH`. Without it, `runc` and then `crun`.
+    pub runtime: Option<PathBuf>,
+    pub state_dir: PathBuf,
+    /// The folder under which the driver's nodes and files lie. Without it, the usual places are searched.
+    pub driver_root: Option<PathBuf>,
+    /// Host libraries to load after the limiter, in every process of a container with a slice.
+    pub preload: Vec<PathBuf>,
+    /// Host paths to mount read-write in every container with a slice.
+    pub mounts: Vec<Mount>,
+    pub log_level: Level,
+    pub log_file: Option<PathBuf>,
+    pub allow_unchecked_driver: bool,
+    pub allow_denied_controls: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub destination: PathBuf,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            file: None,
+            version: VERSION,
+            runtime: None,
+            state_dir: "/run/gpuslice".into(),
+            driver_root: None,
+            preload: Vec::new(),
+            mounts: Vec::new(),
+            log_level: Level::default(),
+            log_file: None,
+            allow_unchecked_driver: false,
+            allow_denied_controls: false,
+        }
+    }
+}
+
+impl Config {
+    /// Reads the file that `GPUSLICE_CONFIG` names, which must exist, or else the default file if there is one.
+    pub fn load() -> Result<Self> {
+        let named = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
+        let path = Path::new(named.as_deref().unwrap_or(DEFAULT_PATH.as_ref()));
+        let describe = || format!("cannot read the config file {}", path.display());
+        let config = match std::fs::read_to_string(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Self::default(),
+            text => Self::parse(&text.context(describe)?, &std::path::absolute(path).context(describe)?)?,
+        };
+        crate::log::init(&config);
+        Ok(config)
+    }
+
+    /// Parses the text of the file at the absolute path `file`.
+    pub fn parse(text: &str, file: &Path) -> Result<Self> {
+        let fault = |what: String| Error::Host(format!("the config file {}: {what}", file.display()));
+        let text = text.trim_start_matches('\u{feff}');
+        let mut config: Self = toml_edit::de::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            fault(format!("line {}: {}", before.matches('\n').count() + 1, error.message().trim()))
+        })?;
+        config.check().map_err(fault)?;
+        config.resolve_paths(file.parent().unwrap_or(Path::new("/")));
+        config.file = Some(file.into());
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.version != VERSION {
+            return Err(format!("it has version {}, and this gpuslice reads version {VERSION}", self.version));
+        }
+        if let Some(mount) = self.mounts.iter().find(|mount| !mount.destination.is_absolute()) {
+            return Err(format!("the destination {} in mounts must be an absolute path", mount.destination.display()));
+        }
+        Ok(())
+    }
+
+    fn resolve_paths(&mut self, folder: &Path) {
+        let runtime_path = self.runtime.as_mut().filter(|runtime| runtime.components().count() > 1);
+        let paths = std::iter::once(&mut self.state_dir)
+            .chain(runtime_path)
+            .chain(&mut self.driver_root)
+            .chain(&mut self.log_file)
+            .chain(&mut self.preload)
+            .chain(self.mounts.iter_mut().map(|mount| &mut mount.source));
+        for path in paths {
+            *path = folder.join(&path).components().collect();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config> {
+        Config::parse(text, Path::new("/etc/x/config.toml"))
+    }
+
+    #[test]
+    fn relative_paths_start_at_the_file_and_a_bare_runtime_stays_a_name() {
+        let config = parse("state_dir = 'state'\npreload = ['./a.so', '/b.so']\nruntime = 'crun'").unwrap();
+        assert_eq!(config.state_dir, Path::new("/etc/x/state"));
+        assert_eq!(config.preload, [Path::new("/etc/x/a.so"), Path::new("/b.so")]);
+        assert_eq!(config.runtime.unwrap(), Path::new("crun"));
+        assert_eq!(parse("runtime = './runc'").unwrap().runtime.unwrap(), Path::new("/etc/x/runc"));
+    }
+
+    #[test]
+    fn a_misspelt_key_is_refused_with_its_line() {
+        let message = parse("\u{feff}# ours\r\nstate_dri = 'x'\r\n").unwrap_err().to_string();
+        assert!(message.contains("line 2") && message.contains("state_dri"), "{message}");
+    }
+
+    #[test]
+    fn a_newer_version_is_refused() {
+        assert!(parse("version = 2").unwrap_err().to_string().contains("version 2"));
+    }
+}
