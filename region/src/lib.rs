@@ -1,1 +1,28 @@
 //! The bytes that host and container share: the policy and the ledger.
+//!
+//! The host writes the [`Policy`] and the container can only read it. The container writes the [`ledger`] and the
+//! host only reads it, trusting nothing in it. Both are arrays of little-endian 64-bit words, and each has a version.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+pub mod ledger;
+mod policy;
+pub mod policy_file;
+mod time_slices;
+mod uuid;
+mod words;
+
+pub use policy::{GpuPolicy, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window};
+pub use time_slices::{Claimant, Priority, time_slices};
+pub use uuid::{BadUuid, GpuUuid};
+pub use words::Words;
+
+/// The limiter's name in the folder that a container gets.
+pub const LIMITER_FILE: &str = "libgpuslice.so";
+/// The policy's name, beside the limiter.
+pub const POLICY_FILE: &str = "policy";
+/// The ledger's name, beside the limiter.
+pub const LEDGER_FILE: &str = "ledger";

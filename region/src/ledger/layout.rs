@@ -1,0 +1,86 @@
+//! Where each word of the ledger lies.
+
+use crate::MAX_GPUS;
+
+pub const VERSION: u64 = 1;
+/// The most processes of one slice that use the GPU at once.
+pub const MAX_SLOTS: usize = 4096;
+/// The most allocations of one slice that are exported at once.
+pub const MAX_SHARES: usize = 16384;
+/// The file's length in bytes. It is sparse: a small slice touches three pages.
+pub const SIZE: usize = (SHARES + MAX_SHARES * SHARE_WORDS) * 8;
+/// Words of each card that belong to the gate's meter.
+pub const METER_WORDS: usize = 8;
+
+pub const MAGIC: u64 = u64::from_le_bytes(*b"gsLEDGER");
+/// How many slots and shares were ever taken, which bounds every scan.
+pub const SLOTS_TAKEN: usize = 2;
+pub const SHARES_TAKEN: usize = 3;
+const GPUS: usize = 16;
+const GPU_WORDS: usize = 16;
+pub const SLOTS: usize = 512;
+pub const SLOT_WORDS: usize = 40;
+pub const SHARES: usize = SLOTS + MAX_SLOTS * SLOT_WORDS;
+pub const SHARE_WORDS: usize = 8;
+
+// In a slot.
+pub const SLOT_EPOCH: usize = 0;
+pub const SLOT_PID: usize = 1;
+pub const SLOT_PID_NAMESPACE: usize = 2;
+pub const SLOT_BYTES: usize = 8;
+pub const SLOT_CONTEXTS: usize = SLOT_BYTES + MAX_GPUS;
+
+// In a share.
+pub const SHARE_BYTES: usize = 0;
+pub const SHARE_GPU: usize = 1;
+pub const SHARE_TOKEN: usize = 2;
+pub const SHARE_NODE: usize = 3;
+pub const SHARE_ORIGIN: usize = 4;
+pub const SHARE_OWNER: usize = 5;
+
+/// The words that a slice keeps for each card.
+#[derive(Clone, Copy, Debug)]
+pub enum GpuWord {
+    /// Raised by each charge that is granted.
+    Turn,
+    PeakBytes,
+    Refusals,
+    LastRefusedBytes,
+    /// How long the gate was closed, in nanoseconds.
+    HeldNs,
+    /// The monotonic time up to which `HeldNs` is counted, so that processes held together count once.
+    HeldUntil,
+    /// The meter's figure in hundredths of a percent, plus one; zero while there is none.
+    Utilisation,
+    /// The first of [`METER_WORDS`].
+    Meter = 8,
+}
+
+/// The start of a new ledger. The rest, up to [`SIZE`], is zeros.
+pub fn header() -> [u8; 16] {
+    (u128::from(VERSION) << 64 | u128::from(MAGIC)).to_le_bytes()
+}
+
+pub const fn gpu(gpu: usize, word: GpuWord) -> usize {
+    GPUS + gpu % MAX_GPUS * GPU_WORDS + word as usize
+}
+
+pub const fn slot(slot: usize) -> usize {
+    SLOTS + slot * SLOT_WORDS
+}
+
+pub const fn share(share: usize) -> usize {
+    SHARES + share * SHARE_WORDS
+}
+
+/// An amount lies in the low 48 bits of its word. The high 16 count the word's owners, so that whoever clears what a
+/// dead owner left cannot clear the next owner's equal amount.
+pub const AMOUNT: u64 = (1 << 48) - 1;
+
+pub const fn with_amount(word: u64, amount: u64) -> u64 {
+    word & !AMOUNT | amount & AMOUNT
+}
+
+pub const fn next_owner(word: u64) -> u64 {
+    (word | AMOUNT).wrapping_add(1)
+}

@@ -1,0 +1,17 @@
+//! The ledger: what a slice's processes hold.
+//!
+//! Each process has a *slot*, and each piece of memory that was handed to other processes has a *share*. Neither is
+//! ever locked against the others. A slot counts while its process holds a kernel lock on the slot's first byte, and a
+//! share while any holder locks its first byte or a descriptor exported for it is open; the kernel drops those locks
+//! however their owner ends. So a killed or stopped process makes nobody wait, and there is no total to go stale:
+//! what is in use is the sum of what lives.
+//!
+//! The limiter writes through [`Ledger`]. The host copies through [`read`].
+
+mod account;
+pub(crate) mod layout;
+mod usage;
+
+pub use account::{Charge, Ledger, Liveness, Refusal, Share, ShareId, SlotId};
+pub use layout::{GpuWord, MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, VERSION, header};
+pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

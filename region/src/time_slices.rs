@@ -1,0 +1,91 @@
+//! From weights and priorities to the length of each slice's turn on a card.
+//!
+//! The card runs the contexts that have work in turn, each for its time slice, and skips the idle ones. So turns in
+//! proportion to the weights give shares in that proportion, and leave no time unused.
+
+use alloc::vec::Vec;
+
+/// What libcuda asks for. Equal slices keep it, and so stay level with programs outside any slice.
+const DEFAULT_US: u64 = 2048;
+/// The lightest slice's turn when weights differ. A switch costs about 0.2 ms, so short turns waste the card.
+const LIGHTEST_US: u64 = 4000;
+/// The longest turn, which bounds how long any neighbour waits for one slice.
+const LONGEST_US: u64 = 50_000;
+/// The shortest turn in which a context still gets work done.
+const SHORTEST_US: u64 = 250;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    Low,
+    #[default]
+    Normal,
+    High,
+}
+
+/// One slice's claim on a card's time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claimant {
+    /// 1 to 1000.
+    pub weight: u32,
+    pub priority: Priority,
+}
+
+/// The time slice, in microseconds, of each of the slices on one card. A slice that is alone needs none.
+pub fn time_slices(slices: &[Claimant]) -> Vec<Option<u32>> {
+    if slices.len() == 1 {
+        return alloc::vec![None];
+    }
+    let top = slices.iter().map(|slice| slice.priority).max().unwrap_or_default();
+    let mixed = slices.iter().any(|slice| slice.priority != top);
+    let weight_range = |priority| {
+        let weights = slices.iter().filter(|slice| slice.priority == priority).map(|slice| slice.weight.max(1).into());
+        weights.fold((u64::MAX, 0), |(least, most), weight: u64| (least.min(weight), most.max(weight)))
+    };
+    let ranges = [Priority::Low, Priority::Normal, Priority::High].map(weight_range);
+    let turn = |slice: &Claimant| {
+        let (lightest, heaviest) = ranges[slice.priority as usize];
+        // The turn of the heaviest slice of this priority. A high slice waits for one turn of each busy neighbour,
+        // so beside it the others get short ones, and its own is long enough to finish a request.
+        let longest = match slice.priority {
+            Priority::High if mixed => LONGEST_US,
+            Priority::Normal if top == Priority::High => 4 * SHORTEST_US,
+            Priority::Low if mixed => SHORTEST_US,
+            _ if lightest == heaviest => DEFAULT_US,
+            _ => (LIGHTEST_US * heaviest / lightest).min(LONGEST_US),
+        };
+        u32::try_from((longest * u64::from(slice.weight) / heaviest).max(SHORTEST_US)).ok()
+    };
+    slices.iter().map(turn).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Priority::{High, Low, Normal};
+    use super::*;
+
+    fn turns(slices: &[(u32, Priority)]) -> Vec<u32> {
+        let slices: Vec<_> = slices.iter().map(|&(weight, priority)| Claimant { weight, priority }).collect();
+        time_slices(&slices).into_iter().flatten().collect()
+    }
+
+    #[test]
+    fn a_lone_slice_keeps_the_drivers_default() {
+        assert_eq!(turns(&[(10, Low)]), []);
+    }
+
+    #[test]
+    fn equal_slices_stay_level_with_programs_outside_any_slice() {
+        assert_eq!(turns(&[(7, High), (7, High)]), [2048, 2048]);
+    }
+
+    #[test]
+    fn turns_follow_the_weights() {
+        assert_eq!(turns(&[(75, Normal), (25, Normal)]), [12_000, 4000]);
+        assert_eq!(turns(&[(1000, Normal), (10, Normal)]), [50_000, 500]);
+    }
+
+    #[test]
+    fn priority_beats_weight_and_low_keeps_a_turn() {
+        assert_eq!(turns(&[(1, High), (1000, Normal), (1000, Low), (1, Low)]), [50_000, 1000, 250, 250]);
+    }
+}
