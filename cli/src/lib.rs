@@ -1,6 +1,7 @@
 //! The operator's commands. `commands` lists them, and each has a file of its own there.
 
 mod commands;
+pub mod engine;
 mod output;
 
 use std::process::ExitCode;

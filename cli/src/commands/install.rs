@@ -1,0 +1,77 @@
+//! `gpuslice install`: makes a container engine use gpuslice.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_node::config::{self, Config};
+
+use crate::engine::{Disk, Engine, Files, Setup, Target};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// The folder that holds gpuslice-runtime and gpuslice-hook [default: that of this executable]
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
+    /// The gpuslice config for this engine's containers [default: $GPUSLICE_CONFIG, or /etc/gpuslice/config.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let engine = args.target.engine;
+    let (disk, engine_config) = args.target.open()?;
+    let folder = match &args.bin_dir {
+        Some(folder) => std::path::absolute(folder)?,
+        None => std::env::current_exe()?.with_file_name(""),
+    };
+    let setup = Setup {
+        runtime: executable(&disk, &folder, "gpuslice-runtime")?,
+        hook: executable(&disk, &folder, "gpuslice-hook")?,
+        config: own_config(&disk, args.config.clone())?,
+    };
+    let plan = engine.install(&disk, &engine_config, &setup)?;
+    if args.target.carry_out(&plan, &disk, &engine_config, "is already set up")? {
+        println!("{}", first_use(engine));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn executable(disk: &Disk, folder: &Path, name: &str) -> Result<String> {
+    let path = folder.join(name);
+    ensure!(
+        disk.locate(&path)?.is_file(),
+        "the host has no {}; name the folder that holds it with --bin-dir",
+        path.display()
+    );
+    unicode(path)
+}
+
+/// The config that the engine must be told of. It is read now, since a fault in it would stop every container later.
+fn own_config(disk: &Disk, flag: Option<PathBuf>) -> Result<Option<String>> {
+    let named =
+        flag.or_else(|| std::env::var_os(config::PATH_VARIABLE).filter(|path| !path.is_empty()).map(Into::into));
+    let path = std::path::absolute(named.unwrap_or_else(|| config::DEFAULT_PATH.into()))?;
+    let is_default = path == Path::new(config::DEFAULT_PATH);
+    let file = disk.source(&path)?;
+    ensure!(is_default || file.saved().is_some(), "the host has no config file {}", path.display());
+    Config::parse(&file.text, &path)?;
+    (!is_default).then(|| unicode(path)).transpose()
+}
+
+fn unicode(path: PathBuf) -> Result<String> {
+    let text = path.to_str().with_context(|| format!("{} is not UTF-8, as an engine's config must be", path.display()));
+    text.map(str::to_owned)
+}
+
+fn first_use(engine: Engine) -> &'static str {
+    match engine {
+        Engine::Docker => "Then: docker run --runtime gpuslice -e GPUSLICE_MEMORY=4g IMAGE",
+        Engine::Podman => "Now: podman run --device nvidia.com/gpu=0 -e GPUSLICE_MEMORY=4g IMAGE",
+        Engine::Containerd | Engine::K3s | Engine::CriO => {
+            "Then make a RuntimeClass with `handler: gpuslice`, and name it in a pod's `runtimeClassName`."
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The container engines' configs: what `install` adds, what `uninstall` takes away and what `doctor` looks for.
+//!
+//! An editor reads through [`Files`] and answers with a [`Plan`]. Only [`Disk`] touches the file system.
+#![forbid(unsafe_code)]
+
+mod containerd;
+mod crio;
+mod disk;
+mod docker;
+mod json;
+mod k3s;
+mod plan;
+mod podman;
+mod target;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod text;
+mod toml;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use clap::ValueEnum;
+
+pub use self::disk::Disk;
+pub use self::plan::{Change, Plan};
+pub use self::target::Target;
+use self::text::Source;
+
+/// The name by which users ask an engine for the shim.
+pub const HANDLER: &str = "gpuslice";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Engine {
+    Docker,
+    Containerd,
+    K3s,
+    Podman,
+    #[value(alias = "crio")]
+    CriO,
+}
+
+/// The paths that an engine is to use, as the host sees them.
+#[derive(Debug, Clone)]
+pub struct Setup {
+    pub runtime: String,
+    pub hook: String,
+    /// gpuslice's config, when it is not the default one.
+    pub config: Option<String>,
+}
+
+/// Read access to the host's files.
+pub trait Files {
+    /// A file's bytes, or `None` when it is missing.
+    fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
+    /// The files that match a pattern, sorted.
+    fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>>;
+
+    fn source(&self, path: &Path) -> Result<Source> {
+        Source::decode(path, self.read(path)?)
+    }
+}
+
+pub trait Editor {
+    fn install(&self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan>;
+    fn uninstall(&self, files: &dyn Files, config: &Path) -> Result<Plan>;
+    /// The executable of ours that the config names.
+    fn registered(&self, files: &dyn Files, config: &Path) -> Result<Option<PathBuf>>;
+    /// What is wrong with our entry. Installing again and reloading mends each.
+    fn faults(&self, _files: &dyn Files, _config: &Path) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}
+
+impl Engine {
+    pub fn editor(self) -> &'static dyn Editor {
+        match self {
+            Self::Docker => &docker::Docker,
+            Self::Containerd => &containerd::Containerd,
+            Self::K3s => &k3s::K3s,
+            Self::Podman => &podman::Podman,
+            Self::CriO => &crio::Crio,
+        }
+    }
+
+    pub fn default_config(self, files: &dyn Files) -> Result<PathBuf> {
+        Ok(match self {
+            Self::Docker => "/etc/docker/daemon.json".into(),
+            Self::Containerd => "/etc/containerd/config.toml".into(),
+            Self::K3s => k3s::template(files)?,
+            // The one folder that Podman reads with no `hooks_dir` setting.
+            Self::Podman => "/usr/share/containers/oci/hooks.d/gpuslice.json".into(),
+            Self::CriO => "/etc/crio/crio.conf.d/99-gpuslice.conf".into(),
+        })
+    }
+
+    /// The program whose presence shows that a host has this engine.
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Docker => "dockerd",
+            Self::Containerd => "containerd",
+            Self::K3s => "k3s",
+            Self::Podman => "podman",
+            Self::CriO => "crio",
+        }
+    }
+
+    /// The command that makes a changed config take effect. Podman has no daemon.
+    pub fn reload(self) -> Option<&'static str> {
+        match self {
+            Self::Docker => Some("systemctl reload docker"),
+            Self::Containerd => Some("systemctl restart containerd"),
+            Self::K3s => Some("systemctl restart k3s (on an agent, k3s-agent)"),
+            Self::Podman => None,
+            Self::CriO => Some("systemctl restart crio"),
+        }
+    }
+
+    /// Plans the entry for `setup`. No engine passes `GPUSLICE_CONFIG` to a runtime, and containerd passes no
+    /// arguments, so with a config of its own the shim is started through a script that names it.
+    pub fn install(self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
+        let Some(own_config) = setup.config.as_deref().filter(|_| self != Self::Podman) else {
+            return self.editor().install(files, config, setup);
+        };
+        let launcher = files.source(&launcher_path(config))?;
+        let through_launcher = Setup { runtime: launcher.path.to_string_lossy().into_owned(), ..setup.clone() };
+        let mut plan = self.editor().install(files, config, &through_launcher)?;
+        let script = format!(
+            "#!/bin/sh\n{}export GPUSLICE_CONFIG={}\nexec {} \"$@\"\n",
+            toml::MARK,
+            shlex::try_quote(own_config)?,
+            shlex::try_quote(&setup.runtime)?
+        );
+        plan.write_script_first(&launcher, &script);
+        Ok(plan)
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// Where backups and the launcher go: beside the config, but outside a drop-in folder, whose every file CRI-O reads.
+pub fn folder_for_extras(config: &Path) -> PathBuf {
+    let mut folders = config.ancestors().skip(1);
+    folders.find(|folder| folder.extension().is_none_or(|extension| extension != "d")).unwrap_or(config).to_owned()
+}
+
+pub fn launcher_path(config: &Path) -> PathBuf {
+    folder_for_extras(config).join("gpuslice-runtime.sh")
+}
+
+fn still_the_default(config: &Path, key: &str) -> anyhow::Error {
+    anyhow!(
+        "`{key}` names {HANDLER}, and the engine would not start without it; {} is left as it is: choose another \
+         default first",
+        config.display()
+    )
+}
