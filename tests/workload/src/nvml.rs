@@ -1,0 +1,95 @@
+//! The cards as NVML shows them: the slice from inside a container, the truth from outside.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde_json::{Value, json};
+
+use crate::api::out;
+use crate::command::{Failure, Reply, Result};
+use crate::cuda::Handle;
+
+/// `nvmlMemory_v2_t`, whose `used` leaves out what the driver reserves.
+#[derive(Default)]
+#[repr(C)]
+pub struct Memory {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+const MEMORY_V2: u32 = 2 << 24 | 40;
+
+/// `nvmlProcessInfo_t`
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Process {
+    pid: u32,
+    used: u64,
+    instances: [u32; 2],
+}
+
+/// `nvmlUtilization_t`
+#[derive(Default)]
+#[repr(C)]
+pub struct Utilization {
+    gpu: u32,
+    memory: u32,
+}
+
+crate::api::library! {
+    "libnvidia-ml.so.1":
+    safe fn nvmlInit_v2();
+    safe fn nvmlDeviceGetCount_v2(count: &mut u32);
+    safe fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut Handle);
+    safe fn nvmlDeviceGetMemoryInfo_v2(device: Handle, memory: &mut Memory);
+    safe fn nvmlDeviceGetUtilizationRates(device: Handle, utilization: &mut Utilization);
+    unsafe fn nvmlDeviceGetUUID(device: Handle, text: *mut u8, capacity: u32);
+    unsafe fn nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: &mut u32, processes: *mut Process);
+}
+
+fn init() -> Result<()> {
+    static READY: AtomicBool = AtomicBool::new(false);
+    if !READY.load(Ordering::Relaxed) {
+        nvmlInit_v2()?;
+        READY.store(true, Ordering::Relaxed);
+    }
+    Ok(())
+}
+
+pub fn cards() -> Reply {
+    init()?;
+    let cards = (0..out(nvmlDeviceGetCount_v2)?).map(describe).collect::<Result<Vec<Value>>>()?;
+    Ok(json!({"cards": cards}))
+}
+
+pub fn busy(index: u32) -> Reply {
+    init()?;
+    let device = out(|device| nvmlDeviceGetHandleByIndex_v2(index, device))?;
+    Ok(json!({"percent": out(|rates| nvmlDeviceGetUtilizationRates(device, rates))?.gpu}))
+}
+
+fn describe(index: u32) -> Reply {
+    let device = out(|device| nvmlDeviceGetHandleByIndex_v2(index, device))?;
+
+    let mut text = [0; 96];
+    // SAFETY: the buffer has the capacity that is passed.
+    unsafe { nvmlDeviceGetUUID(device, text.as_mut_ptr(), 96) }?;
+    let uuid = CStr::from_bytes_until_nul(&text).map_err(Failure::fault)?.to_string_lossy();
+
+    let mut memory = Memory { version: MEMORY_V2, ..Memory::default() };
+    nvmlDeviceGetMemoryInfo_v2(device, &mut memory)?;
+
+    let mut count = 1024;
+    let mut processes = vec![Process::default(); count as usize];
+    // SAFETY: the buffer has `count` entries.
+    unsafe { nvmlDeviceGetComputeRunningProcesses_v3(device, &mut count, processes.as_mut_ptr()) }?;
+    processes.truncate(count as usize);
+    let processes: Vec<Value> =
+        processes.iter().map(|process| json!({"pid": process.pid, "used": process.used})).collect();
+
+    let Memory { total, free, used, .. } = memory;
+    Ok(json!({"uuid": uuid, "total": total, "free": free, "used": used, "processes": processes}))
+}
