@@ -1,0 +1,164 @@
+"""A GPU host with a config and a record of slices of its own, on the simulated driver or the real one."""
+
+import json
+import os
+import subprocess
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from harness.bundle import Bundle
+from harness.common import BIN, REAL, TIMEOUT, WORKLOAD, descendants, unique_name
+from harness.workload import Session
+
+# Variables that would add to a test's request, or change which cards it sees.
+_NOT_INHERITED = ("GPUSLICE_", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_")
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    uuid: str
+    total: int
+
+
+class Machine:
+    def __init__(self, folder: Path, *sim_options: str, whole_card: bool = False) -> None:
+        self.folder = folder
+        self.config = folder / "config.toml"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        self.env["GPUSLICE_CONFIG"] = str(self.config)
+        self.cleanup = ExitStack()
+        if REAL:
+            assert not sim_options, "mark the test as `simulated`"
+            self.config.write_text('state_dir = "state"\n')
+        else:
+            self.call([BIN / "gpuslice-sim", "new", folder, *sim_options])
+        self._used_before = [card["used"] for card in self.nvml()] if REAL and whole_card else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return tomllib.loads(self.config.read_text())
+
+    def configure(self, **keys: object) -> None:
+        """Sets keys of the config file."""
+        self.config.write_text("".join(f"{key} = {_toml(value)}\n" for key, value in (self.settings | keys).items()))
+
+    def call(
+        self, command: Sequence[object], env: Mapping[str, str] = {}, check: bool = True
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a command on the host, to its end."""
+        words = [str(word) for word in command]
+        result = subprocess.run(
+            words,
+            env={**self.env, **env},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+            check=False,
+        )
+        assert not check or result.returncode == 0, f"{words} ended with {result.returncode}:\n{result.stderr}"
+        return result
+
+    def start(self, command: Sequence[object], env: Mapping[str, str] = {}, name: str = "") -> Session:
+        """Starts a command on the host that lasts no longer than the machine."""
+        session = Session(command, {**self.env, **env}, name)
+        self.cleanup.callback(session.kill)
+        return session
+
+    def gpuslice(
+        self, *args: object, env: Mapping[str, str] = {}, check: bool = True
+    ) -> subprocess.CompletedProcess[str]:
+        return self.call([BIN / "gpuslice", *args], env, check)
+
+    def json(self, *args: object) -> Any:
+        return json.loads(self.gpuslice(*args, "--json").stdout)
+
+    def slice(self, name: str) -> dict[str, Any]:
+        """One entry of `gpuslice ps`."""
+        (entry,) = (entry for entry in self.json("ps") if entry["id"] == name)
+        return dict(entry)
+
+    def run(self, *command: object, env: Mapping[str, str] = {}, name: str = "", **request: object) -> Session:
+        """Starts the workload, or `command`, under `gpuslice run`. It is up once it has answered something."""
+        name = name or unique_name()
+        run = [BIN / "gpuslice", "run", "--name", name, *flags(request), "--", *(command or [WORKLOAD])]
+        return self.start(run, env, name)
+
+    def refusal(self, env: Mapping[str, str] = {}, **request: object) -> str:
+        """The message for a request that must start nothing and reserve nothing."""
+        before = [entry["id"] for entry in self.json("ps")]
+        result = self.gpuslice("run", *flags(request), "--", "echo", "started", env=env, check=False)
+        assert result.returncode != 0 and not result.stdout, f"{request} was granted"
+        assert [entry["id"] for entry in self.json("ps")] == before
+        return result.stderr
+
+    def bundle(self, name: str = "", **request: object) -> Bundle:
+        """A hand-made bundle whose annotations hold the request."""
+        return Bundle(self, name or unique_name(), request)
+
+    @property
+    def driver_env(self) -> dict[str, str]:
+        """What a program on the host needs to find this machine's driver."""
+        if REAL:
+            return {}
+        return {"LD_LIBRARY_PATH": str(self.folder / self.settings["driver_root"] / "usr/lib/x86_64-linux-gnu")}
+
+    def outside(self, env: Mapping[str, str] = {}) -> Session:
+        """Starts the workload on the host, in no slice."""
+        return self.start([WORKLOAD], {**self.driver_env, **env})
+
+    @cached_property
+    def _observer(self) -> Session:
+        return self.outside()
+
+    def nvml(self) -> list[dict[str, Any]]:
+        """The cards as NVML shows them on the host."""
+        return list(self._observer.do("nvml")["cards"])
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        return [Card(index, card["uuid"], card["total"]) for index, card in enumerate(self.nvml())]
+
+    def account(self) -> Any:
+        """The simulated kernel's own account."""
+        return json.loads(self.call([BIN / "gpuslice-sim", "account", self.folder]).stdout)
+
+    def used(self, card: Card | None = None) -> int:
+        """The bytes that this machine's programs hold on a card, or on all, by the driver's word and not the ledger's.
+
+        A real card may have other users, so there it is the sum of NVML's figures for our processes. Those leave out
+        managed and exported memory: a test marked `whole_card` gets the growth of the card's own figure instead.
+        """
+        cards = self.nvml()
+        if not REAL:
+            used = [card["used"] for card in cards]
+        elif self._used_before is not None:
+            used = [card["used"] - before for card, before in zip(cards, self._used_before, strict=True)]
+        else:
+            ours = set(descendants(os.getpid()))
+            used = [sum(each["used"] for each in card["processes"] if each["pid"] in ours) for card in cards]
+        return int(used[card.index] if card else sum(used))
+
+
+def flags(request: Mapping[str, object]) -> list[str]:
+    return [word for key, value in request.items() for word in (f"--{key}", str(value))]
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(str(value) if isinstance(value, Path) else value)
