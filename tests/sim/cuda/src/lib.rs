@@ -1,0 +1,172 @@
+//! The stand-in `libcuda.so.1`: CUDA's driver API, turned into the requests that the real library makes.
+
+mod contexts;
+mod devices;
+mod graphs;
+mod managed;
+mod memory;
+mod modules;
+mod physical;
+mod pools;
+mod sharing;
+mod virtual_memory;
+mod work;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use gpuslice_sim_kernel::abi::{Plain, Status, UvmInitialize, status, uvm};
+use gpuslice_sim_kernel::client::{self, Client, Device};
+use gpuslice_sim_kernel::machine::Machine;
+use gpuslice_sim_kernel::{Out, PerProcess, c_api};
+
+/// Defines CUDA's error codes, and their names for `cuGetErrorName`.
+macro_rules! errors {
+    ($($name:ident = $code:literal,)*) => {
+        mod error {
+            $(pub const $name: u32 = $code;)*
+
+            pub fn name(code: u32) -> Option<&'static str> {
+                match code {
+                    0 => Some("CUDA_SUCCESS\0"),
+                    $($name => Some(concat!("CUDA_ERROR_", stringify!($name), "\0")),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+errors! {
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_CONTEXT = 201,
+    ALREADY_MAPPED = 208,
+    INVALID_PTX = 218,
+    OPERATING_SYSTEM = 304,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    NOT_PERMITTED = 800,
+    UNKNOWN = 999,
+}
+
+type Result<T> = std::result::Result<T, u32>;
+
+fn from_status(status: Status) -> u32 {
+    match status {
+        status::NO_MEMORY => error::OUT_OF_MEMORY,
+        status::INSUFFICIENT_PERMISSIONS => error::NOT_PERMITTED,
+        status::INVALID_ARGUMENT => error::INVALID_VALUE,
+        client::IOCTL_FAILED => error::OPERATING_SYSTEM,
+        _ => error::UNKNOWN,
+    }
+}
+
+fn put<T>(out: Out<T>, value: T) -> Result<()> {
+    out.put(value).ok_or(error::INVALID_VALUE)
+}
+
+/// Things that the program knows by an opaque handle.
+struct Table<T>(BTreeMap<usize, T>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> Table<T> {
+    fn add(&mut self, value: T) -> usize {
+        // The lowest handles are CUDA's names for the default streams.
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        let handle = NEXT.fetch_add(16, SeqCst);
+        self.0.insert(handle, value);
+        handle
+    }
+
+    fn get(&mut self, handle: usize) -> Result<&mut T> {
+        self.0.get_mut(&handle).ok_or(error::INVALID_HANDLE)
+    }
+
+    fn take(&mut self, handle: usize) -> Result<T> {
+        self.0.remove(&handle).ok_or(error::INVALID_HANDLE)
+    }
+}
+
+struct Driver {
+    machine: &'static Machine,
+    client: Client,
+    uvm: File,
+    /// By ordinal.
+    devices: Vec<Device>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    contexts: contexts::Contexts,
+    blocks: memory::Blocks,
+    pools: pools::Pools,
+    allocations: virtual_memory::Allocations,
+    modules: Table<modules::Module>,
+    graphs: Table<graphs::Graph>,
+    streams: Table<work::Stream>,
+    events: Table<Option<work::Mark>>,
+}
+
+fn driver_cell() -> &'static OnceLock<Result<Driver>> {
+    static DRIVER: PerProcess<Result<Driver>> = PerProcess::empty();
+    DRIVER.cell()
+}
+
+fn driver() -> Result<&'static Driver> {
+    driver_cell().get().and_then(|driver| driver.as_ref().ok()).ok_or(error::NOT_INITIALIZED)
+}
+
+fn state() -> Result<MutexGuard<'static, State>> {
+    Ok(driver()?.state.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+fn start() -> Result<Driver> {
+    // As with the real library, a child that was forked after cuInit cannot use CUDA.
+    static FIRST_PID: AtomicU32 = AtomicU32::new(0);
+    FIRST_PID.compare_exchange(0, std::process::id(), SeqCst, SeqCst).map_err(|_| error::NOT_INITIALIZED)?;
+
+    let machine = client::connect().ok_or(error::NO_DEVICE)?;
+    machine.open_device("nvidiactl").map_err(|_| error::NO_DEVICE)?;
+    let client = Client::open(machine).map_err(from_status)?;
+    let cards = devices::visible(machine.granted_cards())?;
+    let devices = cards.into_iter().map(|card| client.open_device(card).map_err(from_status)).collect::<Result<_>>()?;
+    let uvm = machine.open_device("nvidia-uvm").map_err(|_| error::UNKNOWN)?;
+    let mut request = UvmInitialize::zeroed();
+    // SAFETY: the request has this layout and holds no pointer.
+    unsafe { client::ioctl(&uvm, uvm::INITIALIZE, &mut request) }.map_err(from_status)?;
+    if request.status != status::OK {
+        return Err(from_status(request.status));
+    }
+    Ok(Driver { machine, client, uvm, devices, state: Mutex::default() })
+}
+
+c_api! {
+    fn cuInit(flags: u32) {
+        if flags != 0 {
+            return Err(error::INVALID_VALUE);
+        }
+        driver_cell().get_or_init(start).as_ref().map(drop).map_err(|code| *code)
+    }
+
+    fn cuDriverGetVersion(version: Out<i32>) {
+        put(version, 13000)
+    }
+
+    fn cuGetErrorName | cuGetErrorString (code: u32, name: Out<*const u8>) {
+        put(name, error::name(code).ok_or(error::INVALID_VALUE)?.as_ptr())
+    }
+}

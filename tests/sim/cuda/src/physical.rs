@@ -1,0 +1,65 @@
+//! Memory objects of the kernel's, each freed with its last user.
+
+use gpuslice_sim_kernel::PAGE;
+use gpuslice_sim_kernel::abi::{ATTR_LOCATION_HOST, Contents, Handle, MemoryParams, Plain, class, touch};
+use gpuslice_sim_kernel::client::Device;
+
+use crate::{Result, driver, error, from_status};
+
+pub struct Physical {
+    pub device: Device,
+    pub handle: Handle,
+    pub size: u64,
+}
+
+pub fn whole_pages(size: u64) -> Result<u64> {
+    match size {
+        0 => Err(error::INVALID_VALUE),
+        _ => size.checked_next_multiple_of(PAGE).ok_or(error::OUT_OF_MEMORY),
+    }
+}
+
+pub fn memory_object(parent: Handle, class: u32, attr: u32, size: u64) -> Result<Handle> {
+    let mut params = MemoryParams { attr, size, alignment: PAGE, ..MemoryParams::zeroed() };
+    driver()?.client.alloc(parent, class, &mut params).map_err(from_status)
+}
+
+impl Physical {
+    pub fn on_card(device: Device, size: u64) -> Result<Self> {
+        let size = whole_pages(size)?;
+        Ok(Self { device, handle: memory_object(device.device, class::VIDEO_MEMORY, 0, size)?, size })
+    }
+
+    /// The same, by the older request.
+    pub fn from_heap(device: Device, size: u64) -> Result<Self> {
+        let size = whole_pages(size)?;
+        Ok(Self { device, handle: driver()?.client.heap_alloc(device.device, size, 0).map_err(from_status)?, size })
+    }
+
+    pub fn on_host(device: Device, size: u64) -> Result<Self> {
+        let size = whole_pages(size)?;
+        Ok(Self { device, handle: memory_object(device.device, class::SYSTEM_MEMORY, ATTR_LOCATION_HOST, size)?, size })
+    }
+
+    /// Host memory by the older request, which only its attributes tell from the card's.
+    pub fn pinned(device: Device, size: u64) -> Result<Self> {
+        let size = whole_pages(size)?;
+        let handle = driver()?.client.heap_alloc(device.device, size, ATTR_LOCATION_HOST).map_err(from_status)?;
+        Ok(Self { device, handle, size })
+    }
+
+    /// Sets the contents if a byte is given, and returns them.
+    pub fn contents(&self, byte: Option<u8>) -> Result<u8> {
+        let mut contents = Contents { write: byte.is_some().into(), byte: byte.unwrap_or(0) };
+        driver()?.client.touch(self.handle, touch::CONTENTS, &mut contents).map_err(from_status)?;
+        Ok(contents.byte)
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        if let Ok(driver) = driver() {
+            driver.client.free(self.device.device, self.handle);
+        }
+    }
+}

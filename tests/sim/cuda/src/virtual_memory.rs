@@ -1,0 +1,82 @@
+//! `cuMemCreate` and its mappings. Memory lasts until its handle is released and its last mapping is gone.
+
+use std::sync::Arc;
+
+use gpuslice_sim_kernel::{Out, PAGE, c_api};
+
+use crate::devices::device;
+use crate::memory::{Backing, Block};
+use crate::physical::Physical;
+use crate::{Table, error, put, state};
+
+pub const HANDLE_DESCRIPTOR: u32 = 1;
+const LOCATION_DEVICE: u32 = 1;
+
+/// How `CUmemAllocationProp` and `CUmemPoolProps` both begin.
+#[repr(C)]
+pub struct Properties {
+    kind: u32,
+    handle_types: u32,
+    location_kind: u32,
+    pub location_id: i32,
+}
+
+pub struct Allocation {
+    pub memory: Arc<Physical>,
+    pub exportable: bool,
+}
+
+pub type Allocations = Table<Allocation>;
+
+c_api! {
+    fn cuMemGetAllocationGranularity(granularity: Out<u64>) {
+        put(granularity, PAGE)
+    }
+
+    fn cuMemCreate(handle: Out<usize>, size: u64, properties: Option<&Properties>, _flags: u64) {
+        let properties = properties.filter(|_| size.is_multiple_of(PAGE)).ok_or(error::INVALID_VALUE)?;
+        let memory = Arc::new(match properties.location_kind {
+            LOCATION_DEVICE => Physical::on_card(device(properties.location_id)?, size)?,
+            _ => Physical::on_host(device(0)?, size)?,
+        });
+        let exportable = properties.handle_types & HANDLE_DESCRIPTOR != 0;
+        put(handle, state()?.allocations.add(Allocation { memory, exportable }))
+    }
+
+    fn cuMemRelease(handle: usize) {
+        state()?.allocations.take(handle).map(drop).map_err(|_| error::INVALID_VALUE)
+    }
+
+    fn cuMemAddressReserve(address: Out<u64>, size: u64) {
+        put(address, state()?.blocks.reserve(size)?)
+    }
+
+    fn cuMemAddressFree(address: u64, size: u64) {
+        let mapped = state()?.blocks.by_address.range(address..address.saturating_add(size)).next().is_some();
+        if mapped { Err(error::INVALID_VALUE) } else { Ok(()) }
+    }
+
+    fn cuMemMap(address: u64, size: u64, offset: u64, handle: usize, _flags: u64) {
+        let mut state = state()?;
+        let memory = state.allocations.get(handle).map_err(|_| error::INVALID_VALUE)?.memory.clone();
+        if offset != 0 || size > memory.size {
+            return Err(error::INVALID_VALUE);
+        }
+        if state.blocks.holding(address, 1).is_ok() {
+            return Err(error::ALREADY_MAPPED);
+        }
+        state.blocks.by_address.insert(address, Block { size, context: 0, backing: Backing::Whole(memory) });
+        Ok(())
+    }
+
+    fn cuMemSetAccess(address: u64) {
+        state()?.blocks.holding(address, 1).map(drop)
+    }
+
+    fn cuMemUnmap(address: u64, size: u64) {
+        let blocks = &mut state()?.blocks;
+        blocks.holding(address, 1)?;
+        blocks.by_address.retain(|start, _| !(address..address.saturating_add(size)).contains(start));
+        Ok(())
+    }
+}

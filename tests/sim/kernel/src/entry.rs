@@ -1,0 +1,189 @@
+//! Where requests enter the kernel: reads their structs and hands them to the objects.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::os::fd::AsRawFd;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use crate::abi::*;
+use crate::machine::{Card, Machine, quirk};
+use crate::objects::{Kind, Objects, Place};
+use crate::{PerProcess, sys};
+
+pub(crate) struct Kernel {
+    objects: Mutex<Objects>,
+    control_device: u64,
+    uvm_device: Option<u64>,
+}
+
+pub(crate) fn machine() -> Option<&'static Machine> {
+    static MACHINE: OnceLock<Option<Machine>> = OnceLock::new();
+    MACHINE.get_or_init(|| Machine::locate().ok()).as_ref()
+}
+
+impl Kernel {
+    pub fn get() -> Option<&'static Self> {
+        static KERNEL: PerProcess<Option<Kernel>> = PerProcess::empty();
+        let start = || {
+            let machine = machine()?;
+            let device = |name| sys::device_number(machine.open_device(name).ok()?.as_raw_fd());
+            let objects = Mutex::new(Objects::new(machine, machine.join().ok()?));
+            Some(Self { objects, control_device: device("nvidiactl")?, uvm_device: device("nvidia-uvm") })
+        };
+        KERNEL.cell().get_or_init(start).as_ref()
+    }
+
+    pub fn objects(&self) -> MutexGuard<'_, Objects> {
+        self.objects.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Answers an `ioctl`, or returns false if it is not one of the simulated driver's.
+///
+/// # Safety
+/// `argument`, and each pointer in it, must be what the request's layout says.
+pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> bool {
+    let [escape, kind, ..] = request.to_le_bytes();
+    let is_uvm = request == uvm::INITIALIZE || request < 0x100;
+    if (kind != IOCTL_TYPE && !is_uvm) || argument.is_null() {
+        return false;
+    }
+    let (Some(device), Some(kernel)) = (sys::device_number(fd), Kernel::get()) else { return false };
+    if is_uvm {
+        return Some(device) == kernel.uvm_device;
+    }
+    let size = u32::try_from(request >> 16 & 0x3fff).unwrap_or(0);
+    let argument = Params { address: argument as u64, size };
+    device == kernel.control_device && dispatch(&mut kernel.objects(), escape, argument).is_ok()
+}
+
+/// Memory of the caller's that a request points to. Only `ioctl`, on its caller's promise, leads to one.
+#[derive(Clone, Copy)]
+struct Params {
+    address: u64,
+    size: u32,
+}
+
+impl Params {
+    fn get<'a, T: Plain>(self) -> Result<&'a mut T, Status> {
+        if self.size as usize != size_of::<T>() {
+            return Err(status::INVALID_PARAM_STRUCT);
+        }
+        self.get_unsized()
+    }
+
+    /// For allocations, where the class decides the layout and libcuda gives no size.
+    fn get_unsized<'a, T: Plain>(self) -> Result<&'a mut T, Status> {
+        // SAFETY: the caller of `ioctl` lends this memory for the call, and any bytes are a `T`.
+        unsafe { (self.address as *mut T).as_mut() }.ok_or(status::INVALID_ARGUMENT)
+    }
+}
+
+/// An error here fails the `ioctl` itself; what the driver thinks of a request goes into its status field.
+fn dispatch(objects: &mut Objects, escape: u8, argument: Params) -> Result<(), Status> {
+    let code = |result: Result<(), Status>| result.err().unwrap_or(status::OK);
+    match escape {
+        escape::ALLOC => {
+            let request: &mut Alloc = argument.get()?;
+            request.status = code(alloc(objects, request).map(|handle| request.handle = handle));
+        }
+        escape::FREE => {
+            let request: &mut Free = argument.get()?;
+            request.status = code(objects.free(request.client, request.handle));
+        }
+        escape::CONTROL => {
+            let request: &mut Control = argument.get()?;
+            request.status = code(control(objects, request));
+        }
+        escape::VID_HEAP_CONTROL => {
+            let request: &mut Heap = argument.get()?;
+            request.status = code(heap(objects, request));
+        }
+        _ => return Err(status::NOT_SUPPORTED),
+    }
+    Ok(())
+}
+
+fn alloc(objects: &mut Objects, request: &Alloc) -> Result<Handle, Status> {
+    if matches!(request.class, class::ROOT | class::CLIENT) {
+        return Ok(objects.add_client());
+    }
+    let params = Params { address: request.params, size: request.size };
+    let place = objects.place(request.client, request.parent, request.handle)?;
+    match request.class {
+        class::DEVICE => objects.add_device(place, params.get_unsized::<DeviceParams>()?.instance),
+        class::SUBDEVICE => Ok(objects.add(place, Kind::Subdevice)),
+        class::CHANNEL_GROUP => objects.add_group(place, params.get_unsized::<GroupParams>()?.engine == ENGINE_COMPUTE),
+        class::CHANNEL => Ok(objects.add(place, Kind::Channel)),
+        class::VIDEO_MEMORY => {
+            let params: &mut MemoryParams = params.get_unsized()?;
+            memory(objects, place, params.flags, params.attr, &mut params.size)
+        }
+        _ => Ok(objects.add(place, Kind::Other)),
+    }
+}
+
+fn heap(objects: &mut Objects, request: &mut Heap) -> Result<(), Status> {
+    match request.function {
+        HEAP_ALLOCATE => {
+            let place = objects.place(request.client, request.parent, request.handle)?;
+            request.handle = memory(objects, place, request.flags, request.attr, &mut request.size)?;
+            Ok(())
+        }
+        HEAP_FREE => objects.free(request.client, request.handle),
+        _ => Err(status::NOT_SUPPORTED),
+    }
+}
+
+fn memory(objects: &mut Objects, place: Place, flags: u32, attr: u32, size: &mut u64) -> Result<Handle, Status> {
+    if flags & FLAG_VIRTUAL != 0 || attr & ATTR_LOCATION_MASK == ATTR_LOCATION_HOST {
+        return Ok(objects.add(place, Kind::Other));
+    }
+    objects.add_memory(place, size)
+}
+
+fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
+    let Control { client, object, command, .. } = *request;
+    let params = Params { address: request.params, size: request.size };
+    let machine = objects.machine;
+    let card = objects.card_of(client, object);
+    match (command, &objects.get(client, object)?.kind) {
+        (command::GET_UUID, Kind::Subdevice) => uuid(&card?, params.get()?),
+        (command::MEMORY_INFO, Kind::Subdevice) => {
+            let info: &mut MemoryInfo = params.get()?;
+            let used = machine.settled_use(&card?);
+            for index in 0..u64::from(info.count) {
+                let address = info.list + index * size_of::<MemoryFigure>() as u64;
+                fill_figure(Params { address, size: 0 }.get_unsized()?, &card?, used);
+            }
+        }
+        (command::MEMORY_INFO_V2, Kind::Subdevice) => {
+            let info: &mut MemoryInfoV2 = params.get()?;
+            let used = machine.settled_use(&card?);
+            for figure in info.list.get_mut(..info.count as usize).ok_or(status::INVALID_ARGUMENT)? {
+                fill_figure(figure, &card?, used);
+            }
+        }
+        (command::DISABLE_CHANNELS | command::SET_TIME_SLICE, _) if machine.has(quirk::CONTROLS_DENIED) => {
+            return Err(status::INSUFFICIENT_PERMISSIONS);
+        }
+        (command::DISABLE_CHANNELS | command::SET_TIME_SLICE, _) => {}
+        _ => return Err(status::NOT_SUPPORTED),
+    }
+    Ok(())
+}
+
+fn uuid(card: &Card, params: &mut UuidParams) {
+    let text = card.uuid_text() + "\0";
+    let bytes = if params.flags & UUID_BINARY == 0 { text.as_bytes() } else { &card.uuid };
+    params.data[..bytes.len()].copy_from_slice(bytes);
+    params.length = bytes.len().try_into().unwrap_or(0);
+}
+
+fn fill_figure(figure: &mut MemoryFigure, card: &Card, used: u64) {
+    let bytes = match figure.index {
+        figure::RAM_SIZE | figure::TOTAL_RAM_SIZE | figure::HEAP_SIZE | figure::USABLE_RAM_SIZE => card.memory,
+        figure::HEAP_FREE => card.memory.saturating_sub(used),
+        _ => 0,
+    };
+    figure.kib = (bytes >> 10).try_into().unwrap_or(u32::MAX);
+}

@@ -1,0 +1,47 @@
+//! The stand-in kernel's entry: an `ioctl` that is preloaded after the limiter.
+//!
+//! It is in every process of a container, so it links no library and does nothing until the simulated libcuda or
+//! NVML registers the kernel's code. The Makefile builds it as a cdylib with the `limiter` profile.
+#![cfg(panic = "abort")]
+#![no_std]
+
+use core::ffi::{c_int, c_long, c_ulong, c_void};
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::SeqCst;
+
+/// Answers a request and returns true, or returns false if it is not for the simulated driver.
+type Kernel = unsafe extern "C" fn(fd: c_int, request: c_ulong, argument: *mut c_void) -> bool;
+
+const SYS_IOCTL: c_long = if cfg!(target_arch = "x86_64") { 16 } else { 29 };
+
+static KERNEL: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+
+unsafe extern "C" {
+    fn syscall(number: c_long, ...) -> c_long;
+}
+
+/// Makes `kernel` this process's kernel, unless it has one, and returns the one that it has.
+#[unsafe(no_mangle)]
+extern "C" fn gpuslice_sim_register(kernel: *mut c_void) -> *mut c_void {
+    KERNEL.compare_exchange(null_mut(), kernel, SeqCst, SeqCst).err().unwrap_or(kernel)
+}
+
+#[unsafe(no_mangle)]
+#[allow(clippy::cast_possible_truncation, reason = "ioctl returns an int")]
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: KERNEL holds null or a `Kernel` that is never unloaded, and the arguments are the caller's own.
+    unsafe {
+        match core::mem::transmute::<*mut c_void, Option<Kernel>>(KERNEL.load(SeqCst)) {
+            Some(kernel) if kernel(fd, request, argument) => 0,
+            _ => syscall(SYS_IOCTL, c_long::from(fd), request, argument) as c_int,
+        }
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {
+        core::hint::spin_loop();
+    }
+}

@@ -1,0 +1,46 @@
+//! Makes simulated GPU machines and prints their account.
+
+mod account;
+mod new;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use gpuslice_sim_kernel::machine::Machine;
+
+/// Makes simulated GPU machines for gpuslice's tests, and prints their account
+#[derive(Parser)]
+enum Command {
+    /// Make a machine, with its own driver folder, state folder and DIR/config.toml
+    New(new::Options),
+    /// Print the stand-in kernel's own account as JSON
+    Account {
+        dir: PathBuf,
+        /// Then start each card's peak again from its present use
+        #[arg(long)]
+        reset_peak: bool,
+    },
+    /// Make the next COUNT requests to open channels fail
+    FailOpens { dir: PathBuf, count: u64 },
+}
+
+fn open(dir: &Path) -> Result<Machine> {
+    Machine::open(dir).with_context(|| format!("no simulated machine in {}", dir.display()))
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::New(options) => new::make(&options)?,
+        Command::Account { dir, reset_peak } => {
+            let machine = open(&dir)?;
+            println!("{:#}", account::report(&machine));
+            if reset_peak {
+                machine.cards().iter().for_each(|card| machine.reset_peak(card));
+            }
+        }
+        Command::FailOpens { dir, count } => open(&dir)?.controls_to_fail().store(count, SeqCst),
+    }
+    Ok(())
+}
