@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::log::Level;
+use crate::text::pasting_fault;
 use crate::{Context, Error, Result};
 
 pub const DEFAULT_PATH: &str = "/etc/gpuslice/config.toml";
@@ -82,7 +83,9 @@ impl Config {
         let text = text.trim_start_matches('\u{feff}');
         let mut config: Self = toml_edit::de::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            fault(format!("line {}: {}", before.matches('\n').count() + 1, error.message().trim()))
+            let index = before.matches('\n').count();
+            let cause = text.lines().nth(index).and_then(pasting_fault).map(|cause| format!(" ({cause})"));
+            fault(format!("line {}: {}{}", index + 1, error.message().trim(), cause.unwrap_or_default()))
         })?;
         config.check().map_err(fault)?;
         config.resolve_paths(file.parent().unwrap_or(Path::new("/")));
@@ -135,6 +138,12 @@ mod tests {
     fn a_misspelt_key_is_refused_with_its_line() {
         let message = parse("\u{feff}# ours\r\nstate_dri = 'x'\r\n").unwrap_err().to_string();
         assert!(message.contains("line 2") && message.contains("state_dri"), "{message}");
+    }
+
+    #[test]
+    fn a_space_pasted_from_a_web_page_is_named_and_a_level_has_any_case() {
+        assert!(parse("state_dir\u{a0}= 'x'").unwrap_err().to_string().contains("no-break"));
+        assert_eq!(parse("log_level = 'INFO'").unwrap().log_level, Level::Info);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::text::printable;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Level {
     Off,
     Error,
@@ -24,6 +24,14 @@ pub enum Level {
     Info,
     Debug,
     Trace,
+}
+
+impl TryFrom<String> for Level {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse().map_err(|cure| format!("\"{}\" is no log level: {cure}", printable(&text)))
+    }
 }
 
 impl FromStr for Level {

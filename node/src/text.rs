@@ -26,6 +26,19 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// What a line that cannot be parsed has picked up from a web page or a word processor. Parsers do not name these.
+pub fn pasting_fault(line: &str) -> Option<&'static str> {
+    if line.trim_start().starts_with("```") {
+        Some("the line is a Markdown fence: delete it")
+    } else if line.contains(|character: char| character.is_whitespace() && !character.is_ascii()) {
+        Some("the line has a no-break or other special space: type a plain one")
+    } else if line.contains(['‘', '’', '“', '”']) {
+        Some("the line has curly quotes: type straight ones")
+    } else {
+        None
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

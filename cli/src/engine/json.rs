@@ -11,12 +11,14 @@ pub fn parse(file: &Source) -> Result<Value> {
         return Ok(json!({}));
     }
     let value: Value = serde_json::from_str(&file.text).map_err(|error| {
-        let line = file.text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        // Column 0 is the end of the line before.
+        let number = error.line().saturating_sub(usize::from(error.column() == 0)).max(1);
+        let line = file.text.lines().nth(number - 1).unwrap_or_default();
         if matches!(line.as_bytes().get(error.column().saturating_sub(1)), Some(b'/' | b'#')) {
-            return file.fault_on(error.line(), "JSON has no comments, and the engine refuses them");
+            return file.fault_on(number, "JSON has no comments, and the engine refuses them");
         }
         let message = error.to_string();
-        file.fault_on(error.line(), message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause))
+        file.fault_on(number, message.rsplit_once(" at line ").map_or(&message, |(cause, _)| cause))
     })?;
     ensure!(value.is_object(), file.fault_on(1, "the file must hold one object, { … }"));
     Ok(value)

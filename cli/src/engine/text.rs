@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use gpuslice_node::text::pasting_fault;
 use similar::{ChangeTag, TextDiff};
 
 const BOM: &str = "\u{feff}";
@@ -53,6 +54,8 @@ impl Source {
     }
 
     pub fn fault_on(&self, line: usize, cause: &str) -> anyhow::Error {
+        let cause = pasting_fault(self.text.lines().nth(line - 1).unwrap_or_default())
+            .map_or_else(|| cause.to_owned(), |fault| format!("{cause} ({fault})"));
         anyhow::anyhow!("{}, line {line}: {cause}; the file is left as it is: mend it first", self.path.display())
     }
 }

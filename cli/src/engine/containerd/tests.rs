@@ -94,6 +94,7 @@ fn a_handler_written_by_hand_is_completed_and_its_faults_are_named() {
 fn configs_that_cannot_be_edited_are_refused_with_the_line_and_the_cause() {
     for (text, wanted) in [
         ("# docker\ndisabled_plugins = ['cri']\n", "line 2: with no `version`"),
+        ("version\u{a0}= 2\n", "no-break"),
         ("version = 1\n", "line 1: gpuslice does not edit config version 1"),
         ("\nversion = '2'\n", "line 2: version = \"2\" is none of"),
         ("version = 2\n\n[plugins\n", "line 3: unclosed table"),
