@@ -1,0 +1,164 @@
+"""`gpuslice install` and `uninstall` on files. The editors' unit tests cover the contents, and engines/ the daemons."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import BIN
+
+DAEMON_JSON = "etc/docker/daemon.json"
+ENGINES = {
+    "docker": (DAEMON_JSON, "systemctl reload docker"),
+    "containerd": ("etc/containerd/config.toml", "systemctl restart containerd"),
+    "k3s": ("var/lib/rancher/k3s/agent/etc/containerd/config.toml.tmpl", "systemctl restart k3s"),
+    "podman": ("usr/share/containers/oci/hooks.d/gpuslice.json", "podman run"),
+    "cri-o": ("etc/crio/crio.conf.d/99-gpuslice.conf", "systemctl restart crio"),
+}
+
+
+def gpuslice(*args, check=True):
+    env = {name: value for name, value in os.environ.items() if name != "GPUSLICE_CONFIG"}
+    result = subprocess.run([BIN / "gpuslice", *args], env=env, capture_output=True, text=True, check=False)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+class Root:
+    """A host's files, in a folder."""
+
+    def __init__(self, path):
+        self.path = path
+        for name in ("gpuslice-runtime", "gpuslice-hook"):
+            self.write(f"usr/bin/{name}", "")
+
+    def write(self, name, text):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        return file
+
+    def install(self, *args, check=True):
+        return gpuslice("install", "--root", self.path, "--bin-dir", "/usr/bin", *args, check=check)
+
+    def uninstall(self, *args):
+        return gpuslice("uninstall", "--root", self.path, *args)
+
+    def files(self):
+        files = (file for file in self.path.rglob("*") if file.is_file())
+        return {str(file.relative_to(self.path)): (file.stat().st_ino, file.read_bytes()) for file in files}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return Root(tmp_path)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_install_says_what_comes_next_and_changes_nothing_the_second_time(root, engine):
+    config, next_step = ENGINES[engine]
+    assert next_step in root.install(engine).stdout
+    assert "/usr/bin/gpuslice-" in (root.path / config).read_text()
+    files = root.files()
+    assert "Nothing to change" in root.install(engine).stdout
+    assert root.files() == files
+
+    root.uninstall(engine)
+    assert b"gpuslice" not in root.files().get(config, (0, b""))[1]
+
+
+@pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
+def test_a_dry_run_writes_nothing_and_prints_the_diff_that_install_makes(root, tmp_path_factory):
+    config = root.write(DAEMON_JSON, '{\n  "debug": true\n}')
+    copy = Path(shutil.copy(config, tmp_path_factory.mktemp("copy")))
+    files = root.files()
+    diff = root.install("docker", "--dry-run").stdout
+    assert root.files() == files
+    root.install("docker")
+    subprocess.run(["patch", copy], input=diff, text=True, check=True)
+    assert copy.read_text() == config.read_text()
+
+
+def test_each_backup_is_kept_and_is_as_private_as_the_config(root):
+    config = root.write(DAEMON_JSON, '{"debug": true}')
+    config.chmod(0o640)
+    root.install("docker")
+    installed = config.read_text()
+    root.uninstall("docker")
+    backups = sorted(config.parent.glob("daemon.json.gpuslice-backup-*"))
+    assert [backup.read_text() for backup in backups] == ['{"debug": true}', installed]
+    assert {file.stat().st_mode & 0o777 for file in config.parent.iterdir()} == {0o640}
+
+
+def test_a_reader_that_has_the_config_open_never_sees_a_part(root):
+    with root.write(DAEMON_JSON, "{}").open() as reader:
+        root.install("docker")
+        assert reader.read() == "{}"
+
+
+def test_no_backup_lands_in_a_folder_whose_every_file_is_read(root):
+    root.install("cri-o")
+    root.uninstall("cri-o")
+    assert list((root.path / "etc/crio/crio.conf.d").iterdir()) == []
+
+
+def test_a_linked_config_stays_a_link_and_is_followed_inside_the_root(root):
+    managed = root.write("srv/managed.json", "{}")
+    link = root.write(DAEMON_JSON, "")
+    link.unlink()
+    link.symlink_to("/srv/managed.json")
+    root.install("docker")
+    assert link.is_symlink()
+    assert "gpuslice" in json.loads(managed.read_text())["runtimes"]
+
+
+def test_an_absolute_import_is_the_hosts_path(root):
+    root.write("etc/containerd/config.toml", 'version = 2\nimports = ["/etc/containerd/conf.d/*.toml"]\n')
+    imported = root.write("etc/containerd/conf.d/cri.toml", '[plugins."io.containerd.grpc.v1.cri"]\n')
+    root.install("containerd")
+    assert "runtimes.gpuslice" in imported.read_text()
+
+
+@pytest.mark.parametrize(
+    ("engine", "text", "cause"),
+    [
+        ("docker", '{\n"debug": tru\n}', "expected ident"),
+        ("containerd", "version = 2\nversion = 3\n", "duplicate key"),
+        ("k3s", "\n{{ if .X\n", "never closed"),
+        ("podman", '{\n"version" "1"}', "expected `:`"),
+        ("cri-o", "\n[crio\n", "unclosed table"),
+    ],
+)
+def test_a_config_that_cannot_be_parsed_is_left_with_the_line_and_the_cause(root, engine, text, cause):
+    config, _ = ENGINES[engine]
+    root.write(config, text)
+    files = root.files()
+    result = root.install(engine, check=False)
+    assert result.returncode == 1
+    assert f"/{config}, line 2: " in result.stderr and cause in result.stderr
+    assert root.files() == files
+
+
+def test_an_engine_is_not_pointed_at_what_is_missing_or_broken(root):
+    root.write("srv/gpuslice.toml", "state_dri = 'x'")
+    assert "state_dri" in root.install("docker", "--config", "/srv/gpuslice.toml", check=False).stderr
+    assert "no config file /srv/none" in root.install("docker", "--config", "/srv/none", check=False).stderr
+    (root.path / "usr/bin/gpuslice-hook").unlink()
+    assert "--bin-dir" in root.install("docker", check=False).stderr
+    assert not (root.path / DAEMON_JSON).exists()
+
+
+def test_bash_completes_commands_and_engines():
+    script = gpuslice("completions", "bash").stdout
+    script += 'COMP_WORDS=(gpuslice install c); COMP_CWORD=2; _gpuslice gpuslice c install; echo "${COMPREPLY[@]}"'
+    result = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["containerd", "cri-o"]
+
+
+def test_there_is_a_manual_page_for_each_command(tmp_path):
+    gpuslice("man", tmp_path)
+    assert "gpuslice\\-install(1)" in (tmp_path / "gpuslice.1").read_text()
+    assert "dry\\-run" in (tmp_path / "gpuslice-install.1").read_text()
