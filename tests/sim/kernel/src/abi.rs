@@ -86,6 +86,7 @@ pub const HEAP_FREE: u32 = 3;
 pub const FLAG_VIRTUAL: u32 = 0x8_0000;
 pub const ATTR_LOCATION_MASK: u32 = 3 << 25;
 pub const ATTR_LOCATION_HOST: u32 = 1 << 25;
+pub const IMPORTED_VIDEO_MEMORY: u8 = 1;
 pub const UUID_BINARY: u32 = 2;
 
 /// A request struct: plain integers, for which any bytes are a value.

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::machine::{Card, MAX_CARDS, Machine};
+use crate::sharing::SharedTable;
 use crate::{pids, sys};
 
 pub(crate) const MAX_PROCESSES: usize = 4096;
@@ -72,6 +73,7 @@ pub(crate) struct Account {
     releases: AtomicU64,
     peaks: [AtomicU64; MAX_CARDS],
     slots: [Slot; MAX_PROCESSES],
+    pub shared: SharedTable,
 }
 
 impl Machine {
@@ -105,9 +107,10 @@ impl Machine {
             let ticket = slot.ticket();
             if ticket.0 != 0 && !sys::is_locked(&file, ticket.slot() as u64) {
                 let _ = slot.ticket.compare_exchange(ticket.0, 0, SeqCst, SeqCst);
-                self.account().releases.fetch_add(1, SeqCst);
+                self.note_release();
             }
         }
+        self.reap_shared();
     }
 
     /// The processes that were alive at the last `reap`.
@@ -122,12 +125,14 @@ impl Machine {
 
     pub fn used(&self, card: &Card) -> u64 {
         let own = |usage: &Usage| usage.private.load(SeqCst) + usage.managed.load(SeqCst);
-        self.processes().map(|slot| own(&slot.cards[card.index])).sum::<u64>()
+        let shared = self.shared().filter(|memory| memory.card() == card.index).map(|memory| memory.bytes());
+        self.processes().map(|slot| own(&slot.cards[card.index])).chain(shared).sum()
     }
 
-    /// NVML's figure for a process.
+    /// NVML's figure for a process: what it allocated and still has a handle to.
     pub fn used_by(&self, slot: &Slot, card: &Card) -> u64 {
-        slot.cards[card.index].private.load(SeqCst)
+        let shared = self.shared().filter(|memory| memory.card() == card.index && memory.owner() == slot.ticket());
+        slot.cards[card.index].private.load(SeqCst) + shared.map(|memory| memory.bytes()).sum::<u64>()
     }
 
     pub fn peak(&self, card: &Card) -> u64 {
@@ -159,6 +164,10 @@ impl Machine {
 
     pub(crate) fn release(&self, counter: &AtomicU64, bytes: u64) {
         counter.fetch_sub(bytes, SeqCst);
+        self.note_release();
+    }
+
+    pub(crate) fn note_release(&self) {
         self.account().releases.fetch_add(1, SeqCst);
     }
 

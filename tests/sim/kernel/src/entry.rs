@@ -94,6 +94,10 @@ fn dispatch(objects: &mut Objects, escape: u8, argument: Params) -> Result<(), S
             let request: &mut Control = argument.get()?;
             request.status = code(control(objects, request));
         }
+        escape::DUP_OBJECT => {
+            let request: &mut Duplicate = argument.get()?;
+            request.status = code(objects.duplicate(request).map(|handle| request.handle = handle));
+        }
         escape::VID_HEAP_CONTROL => {
             let request: &mut Heap = argument.get()?;
             request.status = code(heap(objects, request));
@@ -112,8 +116,10 @@ fn alloc(objects: &mut Objects, request: &Alloc) -> Result<Handle, Status> {
     match request.class {
         class::DEVICE => objects.add_device(place, params.get_unsized::<DeviceParams>()?.instance),
         class::SUBDEVICE => Ok(objects.add(place, Kind::Subdevice)),
-        class::CHANNEL_GROUP => objects.add_group(place, params.get_unsized::<GroupParams>()?.engine == ENGINE_COMPUTE),
-        class::CHANNEL => Ok(objects.add(place, Kind::Channel)),
+        class::CHANNEL_GROUP if params.get_unsized::<GroupParams>()?.engine == ENGINE_COMPUTE => {
+            objects.add_compute_group(place)
+        }
+        class::CHANNEL => Ok(objects.add_channel(place)),
         class::VIDEO_MEMORY => {
             let params: &mut MemoryParams = params.get_unsized()?;
             memory(objects, place, params.flags, params.attr, &mut params.size)
@@ -166,10 +172,60 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
         (command::DISABLE_CHANNELS | command::SET_TIME_SLICE, _) if machine.has(quirk::CONTROLS_DENIED) => {
             return Err(status::INSUFFICIENT_PERMISSIONS);
         }
-        (command::DISABLE_CHANNELS | command::SET_TIME_SLICE, _) => {}
+        (command::DISABLE_CHANNELS, Kind::Subdevice) => objects.disable_channels(&card?, params.get()?)?,
+        (command::SET_TIME_SLICE, Kind::Group(_) | Kind::Other) => {
+            objects.set_time_slice(client, object, params.get::<TimeSlice>()?.microseconds)?;
+        }
+        (command::GET_TIME_SLICE, _) => params.get::<TimeSlice>()?.microseconds = objects.time_slice(client, object)?,
+        (touch::WORK, _) => objects.work(client, object, params.get()?)?,
+        (touch::CONTENTS, _) => objects.contents(client, object, params.get()?)?,
+        (touch::MIGRATE, _) => objects.migrate(&card?, params.get()?)?,
+        (_, Kind::Client) => client_control(objects, client, command, params)?,
         _ => return Err(status::NOT_SUPPORTED),
     }
     Ok(())
+}
+
+/// The controls that share memory. A descriptor holds one object, which is all that libcuda puts in one.
+fn client_control(objects: &mut Objects, client: Handle, command: u32, params: Params) -> Result<(), Status> {
+    let machine = objects.machine;
+    let mut import = |fd, parent, handle| {
+        let place = objects.place(client, parent, handle)?;
+        objects.add_reference(place, machine.exported_to(fd)?).map(drop)
+    };
+    match command {
+        command::IMPORT_OBJECT_FROM_FD => {
+            let request: &mut ImportObject = params.get()?;
+            import(request.fd, request.parent, request.object)
+        }
+        command::IMPORT_OBJECTS_FROM_FD => {
+            let request =
+                Some(params.get::<ImportObjects>()?).filter(|it| it.count == 1).ok_or(status::NOT_SUPPORTED)?;
+            request.kinds[0] = IMPORTED_VIDEO_MEMORY;
+            import(request.fd, request.parent, request.objects[0])
+        }
+        command::EXPORT_OBJECT_TO_FD => {
+            let request: &mut ExportObject = params.get()?;
+            objects.share(client, request.object)?.export(request.fd)
+        }
+        command::EXPORT_OBJECTS_TO_FD => {
+            let request =
+                Some(params.get::<ExportObjects>()?).filter(|it| it.count == 1).ok_or(status::NOT_SUPPORTED)?;
+            objects.share(client, request.objects[0])?.export(request.fd)
+        }
+        command::GET_EXPORT_INFO => {
+            let info: &mut ExportInfo = params.get()?;
+            let memory = machine.exported_to(info.fd)?;
+            (info.instance, info.max_objects) = (machine.cards()[memory.card()].minor, 1);
+            info.metadata[..8].copy_from_slice(&memory.bytes().to_le_bytes());
+            Ok(())
+        }
+        command::SHARE_OBJECT => {
+            let object = params.get::<ShareObject>()?.object;
+            objects.share(client, object).map(|memory| memory.publish(client, object))
+        }
+        _ => Err(status::NOT_SUPPORTED),
+    }
 }
 
 fn uuid(card: &Card, params: &mut UuidParams) {

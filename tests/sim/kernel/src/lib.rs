@@ -6,13 +6,18 @@
 pub mod abi;
 pub mod account;
 mod c_api;
+mod channels;
 pub mod client;
 mod entry;
 pub mod machine;
+mod memory;
 mod objects;
 pub mod pids;
 mod process;
+pub mod schedule;
+mod sharing;
 mod sys;
+mod timeline;
 
 pub use c_api::Out;
 pub use process::PerProcess;

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use crate::account::Account;
 use crate::sys;
+use crate::timeline::Timelines;
 
 pub const MAX_CARDS: usize = 8;
 /// Where `mounts` puts the folder of the state file in a container.
@@ -84,6 +85,7 @@ struct State {
     version: u64,
     description: Description,
     account: Account,
+    timelines: Timelines,
     controls_to_fail: AtomicU64,
 }
 
@@ -176,6 +178,10 @@ impl Machine {
 
     pub(crate) fn account(&self) -> &'static Account {
         &self.state.account
+    }
+
+    pub(crate) fn timelines(&self) -> &'static Timelines {
+        &self.state.timelines
     }
 
     /// A new open file of the state, for locks. None is kept, because programs close descriptors that are not theirs.

@@ -2,24 +2,23 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering::SeqCst;
 
 use crate::abi::{Handle, Status, status};
 use crate::account::{Slot, Usage};
+use crate::channels::Group;
 use crate::machine::{Card, Machine};
-use crate::{MIB, PAGE};
+use crate::memory::Memory;
 
 pub(crate) enum Kind {
     Client,
     Device,
     Subdevice,
-    Group {
-        compute: bool,
+    /// A channel group of the compute engine.
+    Group(Group),
+    Channel {
+        closed: bool,
     },
-    Channel,
-    Memory {
-        bytes: u64,
-    },
+    Memory(Memory),
     /// Holds nothing that is simulated.
     Other,
 }
@@ -37,11 +36,12 @@ pub(crate) struct Objects {
     /// By client and handle.
     objects: BTreeMap<(Handle, Handle), Object>,
     next_handle: Handle,
+    pub reaped_at_ns: u64,
 }
 
 impl Objects {
     pub fn new(machine: &'static Machine, slot: &'static Slot) -> Self {
-        Self { machine, slot, objects: BTreeMap::new(), next_handle: 0xcaf0_0000 }
+        Self { machine, slot, objects: BTreeMap::new(), next_handle: 0xcaf0_0000, reaped_at_ns: 0 }
     }
 
     pub fn usage(&self, card: &Card) -> &'static Usage {
@@ -51,6 +51,11 @@ impl Objects {
     pub fn get(&self, client: Handle, handle: Handle) -> Result<&Object, Status> {
         self.objects.get(&(client, client)).ok_or(status::INVALID_CLIENT)?;
         self.objects.get(&(client, handle)).ok_or(status::OBJECT_NOT_FOUND)
+    }
+
+    pub fn get_mut(&mut self, client: Handle, handle: Handle) -> Result<&mut Object, Status> {
+        self.get(client, handle)?;
+        self.objects.get_mut(&(client, handle)).ok_or(status::OBJECT_NOT_FOUND)
     }
 
     pub fn card_of(&self, client: Handle, handle: Handle) -> Result<Card, Status> {
@@ -94,24 +99,6 @@ impl Objects {
         Ok(self.add(Place { card: Some(*card), ..place }, Kind::Device))
     }
 
-    pub fn add_group(&mut self, place: Place, compute: bool) -> Result<Handle, Status> {
-        let card = place.card.ok_or(status::INVALID_OBJECT_PARENT)?;
-        self.usage(&card).contexts.fetch_add(compute.into(), SeqCst);
-        Ok(self.add(place, Kind::Group { compute }))
-    }
-
-    /// Allocates video memory, and leaves in `size` what the card gave.
-    pub fn add_memory(&mut self, place: Place, size: &mut u64) -> Result<Handle, Status> {
-        let card = place.card.ok_or(status::INVALID_OBJECT_PARENT)?;
-        let page = if *size > MIB { PAGE } else { 4096 };
-        let bytes = size.checked_next_multiple_of(page).filter(|bytes| *bytes > 0).ok_or(status::INVALID_ARGUMENT)?;
-        if !self.machine.charge(&card, &self.usage(&card).private, bytes) {
-            return Err(status::NO_MEMORY);
-        }
-        *size = bytes;
-        Ok(self.add(place, Kind::Memory { bytes }))
-    }
-
     /// Frees an object and all below it.
     pub fn free(&mut self, client: Handle, handle: Handle) -> Result<(), Status> {
         for child in self.get(client, handle)?.children.clone() {
@@ -122,8 +109,9 @@ impl Objects {
             parent.children.remove(&handle);
         }
         match (object.kind, object.card) {
-            (Kind::Memory { bytes }, Some(card)) => self.machine.release(&self.usage(&card).private, bytes),
-            (Kind::Group { compute: true }, Some(card)) => _ = self.usage(&card).contexts.fetch_sub(1, SeqCst),
+            (Kind::Memory(memory), Some(card)) => self.memory_freed(&card, client, handle, memory),
+            (Kind::Group(_), Some(card)) => self.group_freed(&card, client, handle),
+            (Kind::Channel { .. }, _) => self.channels_changed(client, object.parent),
             _ => {}
         }
         Ok(())

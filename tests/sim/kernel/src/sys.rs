@@ -34,8 +34,8 @@ pub fn hold_for_life(file: File) -> io::Result<()> {
     Ok(())
 }
 
-fn byte_lock(fd: RawFd, command: libc::c_int, byte: u64) -> Option<libc::flock> {
-    let (l_type, l_start) = (libc::F_WRLCK.try_into().ok()?, byte.try_into().ok()?);
+fn byte_lock(fd: RawFd, command: libc::c_int, kind: libc::c_int, byte: u64) -> Option<libc::flock> {
+    let (l_type, l_start) = (kind.try_into().ok()?, byte.try_into().ok()?);
     let mut lock = libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
     // SAFETY: both lock commands take a `flock`.
     (unsafe { libc::fcntl(fd, command, &mut lock) } == 0).then_some(lock)
@@ -43,21 +43,34 @@ fn byte_lock(fd: RawFd, command: libc::c_int, byte: u64) -> Option<libc::flock> 
 
 /// Takes a lock that lasts as long as the open file behind `fd`.
 pub fn try_lock(fd: RawFd, byte: u64) -> bool {
-    byte_lock(fd, libc::F_OFD_SETLK, byte).is_some()
+    byte_lock(fd, libc::F_OFD_SETLK, libc::F_WRLCK, byte).is_some()
+}
+
+pub fn try_shared_lock(fd: RawFd, byte: u64) -> bool {
+    byte_lock(fd, libc::F_OFD_SETLK, libc::F_RDLCK, byte).is_some()
 }
 
 pub fn is_locked(file: &File, byte: u64) -> bool {
-    byte_lock(file.as_raw_fd(), libc::F_OFD_GETLK, byte).is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
+    byte_lock(file.as_raw_fd(), libc::F_OFD_GETLK, libc::F_WRLCK, byte)
+        .is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
 }
 
-/// The device number behind `fd`, if it is a character device.
-pub fn device_number(fd: RawFd) -> Option<u64> {
+fn character_device(fd: RawFd) -> Option<libc::stat> {
     // SAFETY: zeroes are a valid `stat`, which fstat only writes.
     let (result, stat) = unsafe {
         let mut stat: libc::stat = std::mem::zeroed();
         (libc::fstat(fd, &mut stat), stat)
     };
-    (result == 0 && stat.st_mode & libc::S_IFMT == libc::S_IFCHR).then_some(stat.st_rdev)
+    (result == 0 && stat.st_mode & libc::S_IFMT == libc::S_IFCHR).then_some(stat)
+}
+
+pub fn device_number(fd: RawFd) -> Option<u64> {
+    character_device(fd).map(|stat| stat.st_rdev)
+}
+
+/// Tells apart nodes of one device, whose locks are separate.
+pub fn file_identity(fd: RawFd) -> Option<u64> {
+    character_device(fd).map(|stat| stat.st_dev.rotate_left(32) ^ stat.st_ino)
 }
 
 /// The library that this code was linked into.

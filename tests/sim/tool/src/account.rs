@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use gpuslice_sim_kernel::machine::{Card, Machine};
-use gpuslice_sim_kernel::monotonic_ns;
 use gpuslice_sim_kernel::pids::View;
 use serde_json::{Value, json};
 
@@ -15,12 +14,14 @@ pub fn report(machine: &Machine) -> Value {
 
 fn card_report(machine: &Machine, card: &Card, view: &mut View) -> Value {
     let used = machine.settled_use(card);
+    let schedule = machine.schedule(card);
     let mut processes = Vec::new();
     for slot in machine.processes() {
         let (usage, used) = (&slot.cards[card.index], machine.used_by(slot, card));
         if usage.contexts.load(SeqCst) == 0 && used == 0 {
             continue;
         }
+        let queued_ns = schedule.remaining_ns(slot.ticket());
         processes.push(json!({
             "host_pid": view.pid(slot),
             "container_pid": slot.pid.load(SeqCst),
@@ -31,7 +32,8 @@ fn card_report(machine: &Machine, card: &Card, view: &mut View) -> Value {
             "closed_contexts": usage.closed_contexts.load(SeqCst),
             "times_closed": usage.times_closed.load(SeqCst),
             "time_slice_us": usage.time_slice_us.load(SeqCst),
-            "busy_ns": usage.submitted_ns.load(SeqCst),
+            "busy_ns": usage.submitted_ns.load(SeqCst).saturating_sub(queued_ns),
+            "queued_ns": queued_ns,
         }));
     }
     json!({
@@ -42,8 +44,8 @@ fn card_report(machine: &Machine, card: &Card, view: &mut View) -> Value {
         "memory_total_bytes": card.memory,
         "memory_used_bytes": used,
         "memory_peak_bytes": machine.peak(card),
-        "monotonic_ns": monotonic_ns(),
-        "busy_ns": 0,
+        "monotonic_ns": schedule.time_ns,
+        "busy_ns": schedule.busy_ns,
         "processes": processes,
     })
 }
