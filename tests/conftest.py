@@ -10,6 +10,17 @@ from pathlib import Path
 import pytest
 
 from harness import REAL, Machine
+from harness.results import Results
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--results", type=Path, metavar="FILE", help="add each test's outcome and figures to a JSON file")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    is_xdist_worker = hasattr(config, "workerinput")
+    if (file := config.getoption("results")) and not is_xdist_worker:
+        config.pluginmanager.register(Results(file))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -10,7 +10,7 @@ the folder of the executables if it is not `target/release`.
 """
 
 from harness.bundle import Bundle
-from harness.common import BIN, OUT_OF_MEMORY, REAL, TIMEOUT, WORKLOAD, GiB, KiB, MiB, eventually
+from harness.common import BIN, OUT_OF_MEMORY, REAL, SLACK, TIMEOUT, WORKLOAD, GiB, KiB, MiB, eventually
 from harness.machine import Card, Machine
 from harness.workload import Session, Workload
 
@@ -18,6 +18,7 @@ __all__ = [
     "BIN",
     "OUT_OF_MEMORY",
     "REAL",
+    "SLACK",
     "TIMEOUT",
     "WORKLOAD",
     "Bundle",

@@ -22,6 +22,9 @@ REAL = _DRIVER == "real"
 BIN = Path(os.environ.get("GPUSLICE_TEST_BIN") or Path(__file__).parents[2] / "target/release").resolve()
 WORKLOAD = BIN / "gpuslice-workload"
 
+# How far a charge may be from the card's own figure, which holds a few MiB for each context that no request asks for.
+SLACK = 16 * MiB
+
 # The longest wait for anything, in seconds. Only a failing test waits that long.
 TIMEOUT = float(os.environ.get("GPUSLICE_TEST_TIMEOUT", "120"))
 

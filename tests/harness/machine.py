@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -131,6 +132,12 @@ class Machine:
     def cards(self) -> list[Card]:
         return [Card(index, card["uuid"], card["total"]) for index, card in enumerate(self.nvml())]
 
+    @cached_property
+    def first_in_cuda(self) -> Card:
+        """The card that a program on the host gets as device 0."""
+        uuid = self._observer.do("devices")["devices"][0]["uuid"]
+        return next(card for card in self.cards if card.uuid == uuid)
+
     def account(self) -> Any:
         """The simulated kernel's own account."""
         return json.loads(self.call([BIN / "gpuslice-sim", "account", self.folder]).stdout)
@@ -141,15 +148,31 @@ class Machine:
         A real card may have other users, so there it is the sum of NVML's figures for our processes. Those leave out
         managed and exported memory: a test marked `whole_card` gets the growth of the card's own figure instead.
         """
-        cards = self.nvml()
+        cards = self.nvml() if REAL else self.account()["cards"]
         if not REAL:
-            used = [card["used"] for card in cards]
+            used = [card["memory_used_bytes"] for card in cards]
         elif self._used_before is not None:
             used = [card["used"] - before for card, before in zip(cards, self._used_before, strict=True)]
         else:
             ours = set(descendants(os.getpid()))
             used = [sum(each["used"] for each in card["processes"] if each["pid"] in ours) for card in cards]
         return int(used[card.index] if card else sum(used))
+
+    def peak_until_answer(self, session: Session) -> int:
+        """The most that `used` shows, read every few milliseconds until the session has answered."""
+        deadline = time.monotonic() + TIMEOUT
+        if not REAL:
+            # The simulated kernel keeps the exact peak.
+            session.has_answered(within=TIMEOUT)
+            return sum(card["memory_peak_bytes"] for card in self.account()["cards"])
+        peak = self.used()
+        while not session.has_answered(within=0.002) and time.monotonic() < deadline:
+            peak = max(peak, self.used())
+        return max(peak, self.used())
+
+    def charged(self, session: Session) -> int:
+        """The bytes that gpuslice counts against the session's slice."""
+        return sum(gpu["memory_used_bytes"] for gpu in self.slice(session.id)["gpus"])
 
 
 def flags(request: Mapping[str, object]) -> list[str]:

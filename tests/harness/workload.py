@@ -137,6 +137,10 @@ class Session(Workload):
             raise ValueError(f"it printed {line!r}, which is not an answer") from None
         return reply
 
+    def has_answered(self, within: float = 0) -> bool:
+        assert self.process.stdout
+        return b"\n" in self._unread or bool(select.select([self.process.stdout], [], [], within)[0])
+
     def host_pid(self, container_pid: int = 1) -> int:
         """Found in the kernel's own tables, with no help from gpuslice."""
         (pid,) = (pid for pid in descendants(self.process.pid) if namespace_pids(pid)[1:] == [container_pid])

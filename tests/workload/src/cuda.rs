@@ -137,6 +137,7 @@ crate::api::library! {
     safe fn cuDeviceGetAttribute(value: &mut u32, attribute: i32, device: Device);
 
     safe fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: Device);
+    safe fn cuDevicePrimaryCtxRelease_v2(device: Device);
     safe fn cuCtxCreate_v2(context: &mut Handle, flags: u32, device: Device);
     safe fn cuCtxDestroy_v2(context: Handle);
     safe fn cuCtxSetCurrent(context: Handle);

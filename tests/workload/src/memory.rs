@@ -67,6 +67,13 @@ impl Memory {
         done()
     }
 
+    /// Destroys the context with its blocks still in it.
+    pub fn reset(&mut self, gpu: &Gpu) -> Reply {
+        cuDevicePrimaryCtxRelease_v2(gpu.device)?;
+        self.blocks.clear();
+        done()
+    }
+
     pub fn trim(&self, gpu: &Gpu) -> Reply {
         self.pools.trim()?;
         if self.used_graphs {

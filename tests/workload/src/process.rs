@@ -135,6 +135,17 @@ pub fn fork_many(count: usize) -> Reply {
     Ok(json!({"succeeded": statuses.iter().filter(|status| status.success()).count()}))
 }
 
+/// Runs a program to its end, `count` times over.
+pub fn run_many(count: usize, program: &str) -> Reply {
+    for _ in 0..count {
+        let status = Command::new(program).status()?;
+        if !status.success() {
+            return Err(Failure::fault(format!("{program} ended with {status}")));
+        }
+    }
+    done()
+}
+
 /// This program again, behind a wrapper such as `env -i` if there is one.
 fn again(wrapper: &[&str]) -> io::Result<Command> {
     let program = env::current_exe()?;
