@@ -1,4 +1,4 @@
-.PHONY: build sim
+.PHONY: build sim gpu-kit
 
 BIN := target/release
 SIM_PRELOAD := libgpuslice_sim_preload.so
@@ -18,3 +18,7 @@ sim:
 target/sim/config.toml: $(addprefix $(BIN)/,gpuslice-sim gpuslice-sim-smi libsim_cuda.so libsim_nvml.so $(SIM_PRELOAD))
 	rm -rf target/sim
 	$(BIN)/gpuslice-sim new target/sim
+
+gpu-kit:
+	cargo build --release -p gpuslice -p gpuslice-workload
+	tests/kit/build

@@ -1,0 +1,1 @@
+"""The benchmark: gpuslice beside no limiter and a peer. `docs/benchmarks.md` gives the method."""

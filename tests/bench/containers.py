@@ -1,0 +1,55 @@
+"""What the shim, the hook and the preloaded limiter add to runc."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from bench.interleave import excess, in_turns, ratio
+from bench.results import Row
+from bench.stage import Case, Side, Stage
+from harness import Bundle
+
+
+def bundles(stage: Stage) -> dict[Side, Bundle]:
+    bare, sliced = stage.machine.bundle(), stage.machine.bundle(memory="2Gi")
+    bare.runtime = "runc"
+    for bundle in (bare, sliced):
+        bundle.add_program("true")
+    return {"bare": bare, "gpuslice": sliced}
+
+
+def timed(bundle: Bundle, *verb: object) -> float:
+    began = time.perf_counter()
+    bundle.call(*verb)
+    return (time.perf_counter() - began) * 1e3
+
+
+def start(stage: Stage) -> Iterator[Row]:
+    def run(bundle: Bundle, _round: int) -> float:
+        # The shim edits config.json, and an engine writes it anew for each container.
+        bundle.write("true")
+        return timed(bundle, "run", "--bundle", bundle.path, bundle.id)
+
+    samples = in_turns(30, {side: partial(run, bundle) for side, bundle in bundles(stage).items()})
+    yield ratio("a container's whole life, with `true` in it", "ms", samples, 1.25)
+
+
+def running(stage: Stage) -> Iterator[Row]:
+    made = bundles(stage)
+    sessions = {side: bundle.start() for side, bundle in made.items()}
+
+    def state(side: Side, _round: int) -> float:
+        return timed(made[side], "state", made[side].id)
+
+    def program(side: Side, _round: int) -> float:
+        return float(sessions[side].do("run-many", 20, "/bin/true")["ns"] / 20 / 1e3)
+
+    yield excess(
+        "a verb that is passed on (`state`)", "ms", in_turns(40, {side: partial(state, side) for side in made}), 2
+    )
+    yield ratio(
+        "a program that uses no GPU (`true`)", "µs", in_turns(40, {side: partial(program, side) for side in made}), 1.15
+    )
+
+
+CASES = [Case("containers/start", start), Case("containers/running", running)]

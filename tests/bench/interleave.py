@@ -1,0 +1,50 @@
+"""Times taken in turns, so that a host's drift falls on every side alike."""
+
+from collections.abc import Callable, Mapping
+from statistics import median, quantiles
+
+from bench.results import Row
+from bench.stage import Side
+
+Samples = dict[Side, list[float]]
+
+
+def in_turns(rounds: int, measures: Mapping[Side, Callable[[int], float]]) -> Samples:
+    """Each measure gets the round's number. The order rotates, and a first round warms up and is dropped."""
+    samples: Samples = {side: [] for side in measures}
+    for number in range(rounds + 1):
+        sides = list(samples)
+        first = number % len(sides)
+        for side in sides[first:] + sides[:first]:
+            try:
+                samples[side].append(measures[side](number))
+            except Exception as error:
+                if side != "peer":
+                    raise
+                print(f"  the peer failed: {error}", flush=True)
+                del samples[side]
+    return {side: values[1:] for side, values in samples.items()}
+
+
+def medians(what: str, unit: str, samples: Samples) -> Row:
+    peer = median(samples["peer"]) if "peer" in samples else None
+    return Row(what, unit, median(samples["gpuslice"]), median(samples["bare"]), peer)
+
+
+def ratio(what: str, unit: str, samples: Samples, most: float | None) -> Row:
+    """Holds the median of the rounds' ratios to `most`, or with none, to the noise."""
+    row = medians(what, unit, samples)
+    ratios = [sliced / bare for sliced, bare in zip(samples["gpuslice"], samples["bare"], strict=True)]
+    lower, middle, upper = quantiles(ratios, n=4)
+    noise = (upper - lower) / 2
+    row.more = {"ratio": middle, "noise": noise}
+    row.target = f"at most {most:.2f} times bare" if most else "no slower, within the noise"
+    row.met = middle <= (most or 1 + noise)
+    return row
+
+
+def excess(what: str, unit: str, samples: Samples, most: float) -> Row:
+    row = medians(what, unit, samples)
+    added = median(sliced - bare for sliced, bare in zip(samples["gpuslice"], samples["bare"], strict=True))
+    row.more, row.target, row.met = {"added": added}, f"at most {most:g} {unit} more", added <= most
+    return row
