@@ -1,6 +1,6 @@
 //! The account of each card's memory, across processes.
 //!
-//! A process writes only to its own slot, which counts for as long as it holds a lock on the slot's byte of the state
+//! A process writes only to its own slot, which counts for as long as it holds a lock on the slot's byte of a lock
 //! file. A card's figure is always summed afresh, so a process that dies or stops leaves nothing half done.
 #![forbid(unsafe_code)]
 
@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use crate::machine::{Card, MAX_CARDS, Machine};
+use crate::machine::{Card, MAX_CARDS, Machine, SLOTS_PER_LOCK_FILE};
 use crate::sharing::SharedTable;
 use crate::{pids, sys};
 
@@ -79,16 +79,19 @@ pub(crate) struct Account {
 impl Machine {
     /// Gives the calling process a slot.
     pub(crate) fn join(&self) -> io::Result<&'static Slot> {
-        let (account, file) = (self.account(), self.reopen()?);
+        let account = self.account();
         let claim = || {
-            let mut slots = account.slots.iter().enumerate();
-            slots.find(|(index, slot)| slot.ticket().0 == 0 && sys::try_lock(file.as_raw_fd(), *index as u64))
+            account.slots.iter().enumerate().filter(|(_, slot)| slot.ticket().0 == 0).find_map(|(index, slot)| {
+                let file = self.open_locks(index).ok()?;
+                // The ticket is read again: a process may have taken the slot, and died, since the first look.
+                (sys::try_lock(file.as_raw_fd(), index as u64) && slot.ticket().0 == 0).then_some((index, slot, file))
+            })
         };
         let reap_and_claim = || {
             self.reap();
             claim()
         };
-        let (index, slot) = claim().or_else(reap_and_claim).ok_or(io::ErrorKind::QuotaExceeded)?;
+        let (index, slot, file) = claim().or_else(reap_and_claim).ok_or(io::ErrorKind::QuotaExceeded)?;
         sys::hold_for_life(file)?;
         slot.cards.iter().for_each(Usage::clear);
         slot.pid.store(std::process::id(), SeqCst);
@@ -102,12 +105,17 @@ impl Machine {
 
     /// Takes the dead out of the account.
     pub fn reap(&self) {
-        let Ok(file) = self.reopen() else { return };
-        for slot in self.processes() {
-            let ticket = slot.ticket();
-            if ticket.0 != 0 && !sys::is_locked(&file, ticket.slot() as u64) {
-                let _ = slot.ticket.compare_exchange(ticket.0, 0, SeqCst, SeqCst);
-                self.note_release();
+        let account = self.account();
+        for (number, slots) in
+            account.slots[..account.slots_in_use.load(SeqCst)].chunks(SLOTS_PER_LOCK_FILE).enumerate()
+        {
+            let Ok(file) = self.open_locks(number * SLOTS_PER_LOCK_FILE) else { continue };
+            for slot in slots {
+                let ticket = slot.ticket();
+                if ticket.0 != 0 && !sys::is_locked(&file, ticket.slot() as u64) {
+                    let _ = slot.ticket.compare_exchange(ticket.0, 0, SeqCst, SeqCst);
+                    self.note_release();
+                }
             }
         }
         self.reap_shared();

@@ -1,12 +1,12 @@
 //! A simulated machine: what it is made of, and the file that holds its state.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{File, OpenOptions, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 
-use crate::account::Account;
+use crate::account::{Account, MAX_PROCESSES};
 use crate::sys;
 use crate::timeline::Timelines;
 
@@ -19,6 +19,8 @@ pub const KERNEL_FOLDER: &str = "kernel";
 /// Under the driver's folder.
 pub const LIBRARY_FOLDER: &str = "usr/lib/x86_64-linux-gnu";
 
+/// Testing a lock walks all the locks of its file, so they are spread over several.
+pub(crate) const SLOTS_PER_LOCK_FILE: usize = 64;
 const STATE_FILE: &str = "state";
 /// The format's version is its size: the file is made and read by one build.
 const VERSION: u64 = size_of::<State>() as u64;
@@ -97,11 +99,14 @@ pub struct Machine {
 
 impl Machine {
     pub fn create(folder: &Path, description: Description) -> io::Result<()> {
-        let path = folder.join(KERNEL_FOLDER).join(STATE_FILE);
-        let file = File::create_new(&path)?;
+        let create = |name: &str| {
+            let file = File::create_new(folder.join(KERNEL_FOLDER).join(name))?;
+            // Any user of a container is a user of the driver.
+            file.set_permissions(Permissions::from_mode(0o666)).map(|()| file)
+        };
+        (0..MAX_PROCESSES).step_by(SLOTS_PER_LOCK_FILE).try_for_each(|slot| create(&lock_file(slot)).map(drop))?;
+        let file = create(STATE_FILE)?;
         file.set_len(VERSION)?;
-        // Any user of a container is a user of the driver.
-        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
         let state = sys::map(&file, size_of::<State>())?.cast::<State>();
         // SAFETY: the mapping is as large as a `State`, and nobody reads it until it has a version.
         unsafe {
@@ -184,10 +189,14 @@ impl Machine {
         &self.state.timelines
     }
 
-    /// A new open file of the state, for locks. None is kept, because programs close descriptors that are not theirs.
-    pub(crate) fn reopen(&self) -> io::Result<File> {
-        open_for_writing(&self.path)
+    /// Opens the file that holds a slot's lock. None is kept open: programs close descriptors that are not theirs.
+    pub(crate) fn open_locks(&self, slot: usize) -> io::Result<File> {
+        open_for_writing(&self.path.with_file_name(lock_file(slot)))
     }
+}
+
+fn lock_file(slot: usize) -> String {
+    format!("locks.{}", slot / SLOTS_PER_LOCK_FILE)
 }
 
 fn open_for_writing(path: &Path) -> io::Result<File> {

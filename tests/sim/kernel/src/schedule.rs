@@ -80,7 +80,8 @@ impl Schedule {
 
     fn take_sample(&mut self, number: u64) {
         let busy_ns = self.busy_ns - std::mem::replace(&mut self.busy_at_sample_ns, self.busy_ns);
-        let percent = ((busy_ns.min(SAMPLE_PERIOD_NS) * 100 + SAMPLE_PERIOD_NS / 2) / SAMPLE_PERIOD_NS) as u32;
+        let percent = (busy_ns.min(SAMPLE_PERIOD_NS) * 100 + SAMPLE_PERIOD_NS / 2) / SAMPLE_PERIOD_NS;
+        let percent = percent.try_into().unwrap_or(100);
         // Whose turn it is: steps of the golden ratio fall on each queue in proportion to its weight.
         let point = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let mut left = (point * self.total_weight()) >> 32;
