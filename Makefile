@@ -1,6 +1,20 @@
-.PHONY: build sim gpu-kit
+.PHONY: build sim gpu-kit demo test lint
+
+SHELL := bash
+# Debian keeps runc in /usr/sbin.
+export PATH := $(PATH):/usr/sbin:/sbin
+export PYTHONDONTWRITEBYTECODE := 1
+
+# Containers need root. With `make test AS_ROOT=`, the tests that start one are skipped instead.
+ifneq ($(shell id -u),0)
+AS_ROOT ?= $(if $(shell command -v sudo),sudo --preserve-env env "PATH=$(PATH)")
+endif
+
+# The suites mostly wait, so one worker more than there are cores keeps the cores busy.
+PYTEST_FLAGS ?= -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) --dist loadgroup
 
 BIN := target/release
+VENV := target/venv/bin
 SIM_PRELOAD := libgpuslice_sim_preload.so
 
 build:
@@ -20,5 +34,30 @@ target/sim/config.toml: $(addprefix $(BIN)/,gpuslice-sim gpuslice-sim-smi libsim
 	$(BIN)/gpuslice-sim new target/sim
 
 gpu-kit:
+	tests/install-deps.sh gpu-kit
 	cargo build --release -p gpuslice -p gpuslice-workload
 	tests/kit/build
+
+demo:
+	tests/install-deps.sh demo
+	@$(MAKE) --no-print-directory build
+	$(AS_ROOT) python3 tests/demo.py
+
+# pytest ends with each test that it skipped, and why.
+test:
+	tests/install-deps.sh test
+	@$(MAKE) --no-print-directory build
+	@$(MAKE) --no-print-directory lint
+	cargo test --release --workspace --quiet
+	$(AS_ROOT) $(VENV)/pytest -q -p no:cacheprovider $(PYTEST_FLAGS) tests/suites
+
+lint:
+	tests/install-deps.sh lint
+	cargo fmt --all --check
+	cargo clippy --release --workspace --all-targets -- -D warnings
+	cargo clippy -p gpuslice-limiter --features preload --profile limiter -- -D warnings
+	cargo clippy -p gpuslice-sim-preload --profile limiter -- -D warnings
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	grep -rlIZE '^#!/(usr/)?bin/(env )?(ba)?sh' --exclude-dir={.git,target} --exclude='*.'{md,py,rs} . | xargs -0 shellcheck
