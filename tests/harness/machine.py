@@ -142,6 +142,10 @@ class Machine:
         """The simulated kernel's own account."""
         return json.loads(self.call([BIN / "gpuslice-sim", "account", self.folder]).stdout)
 
+    def fail_opens(self, count: int) -> None:
+        """Makes the simulated kernel fail the next requests to open channels."""
+        self.call([BIN / "gpuslice-sim", "fail-opens", self.folder, count])
+
     def used(self, card: Card | None = None) -> int:
         """The bytes that this machine's programs hold on a card, or on all, by the driver's word and not the ledger's.
 

@@ -29,6 +29,12 @@ impl Gpu {
         done()
     }
 
+    /// Goes on in a context of its own. The one before it lives on, with its work.
+    pub fn create(&mut self) -> Reply {
+        cuCtxCreate_v2(&mut self.context, 0, self.device)?;
+        done()
+    }
+
     pub fn attribute(&self, attribute: i32) -> Result<u32> {
         out(|value| cuDeviceGetAttribute(value, attribute, self.device))
     }

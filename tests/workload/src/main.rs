@@ -39,6 +39,10 @@ impl Workload {
         match args.word()? {
             "devices" => gpu::devices(),
             "context" => gpu.open(args.next()?),
+            "new-context" => {
+                *compute = compute::Compute::default();
+                gpu.create()
+            }
             "device" => gpu.select(args.next()?),
             "info" => gpu::memory_info(),
             "nvml" => nvml::cards(),

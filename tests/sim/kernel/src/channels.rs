@@ -79,7 +79,7 @@ impl Objects {
             }
             groups.insert((client, channel.parent));
         }
-        let (closed, failures) = (request.disable != 0, self.machine.controls_to_fail());
+        let (closed, failures) = (request.disable != 0, self.machine.opens_to_fail());
         if !closed && failures.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
             return Err(status::TIMEOUT);
         }

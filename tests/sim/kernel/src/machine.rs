@@ -88,7 +88,7 @@ struct State {
     description: Description,
     account: Account,
     timelines: Timelines,
-    controls_to_fail: AtomicU64,
+    opens_to_fail: AtomicU64,
 }
 
 pub struct Machine {
@@ -177,8 +177,8 @@ impl Machine {
     }
 
     /// How many of the next requests to open channels will fail.
-    pub fn controls_to_fail(&self) -> &'static AtomicU64 {
-        &self.state.controls_to_fail
+    pub fn opens_to_fail(&self) -> &'static AtomicU64 {
+        &self.state.opens_to_fail
     }
 
     pub(crate) fn account(&self) -> &'static Account {

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 pub fn report(machine: &Machine) -> Value {
     let mut view = View::of_caller();
     let cards: Vec<_> = machine.cards().iter().map(|card| card_report(machine, card, &mut view)).collect();
-    json!({"version": 1, "driver_version": machine.driver_version(), "cards": cards})
+    let opens_to_fail = machine.opens_to_fail().load(SeqCst);
+    json!({"version": 1, "driver_version": machine.driver_version(), "opens_to_fail": opens_to_fail, "cards": cards})
 }
 
 fn card_report(machine: &Machine, card: &Card, view: &mut View) -> Value {

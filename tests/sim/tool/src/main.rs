@@ -40,7 +40,7 @@ fn main() -> Result<()> {
                 machine.cards().iter().for_each(|card| machine.reset_peak(card));
             }
         }
-        Command::FailOpens { dir, count } => open(&dir)?.controls_to_fail().store(count, SeqCst),
+        Command::FailOpens { dir, count } => open(&dir)?.opens_to_fail().store(count, SeqCst),
     }
     Ok(())
 }

@@ -1,0 +1,256 @@
+"""Caps, weights and priority, by the simulated kernel's account of who had the card.
+
+A tenant's work is queued ahead, so a loaded host cannot starve it. The host can still hold up a gate, so a share has
+wide margins and several windows to show itself in. The benchmark takes the close figures, on a real card.
+"""
+
+import os
+import signal
+import time
+
+import pytest
+
+from harness import MiB, eventually
+from harness.rates import MILLISECOND, SECOND, now
+
+pytestmark = pytest.mark.simulated("a real card keeps no account of each process's time")
+
+# In points of the card's time.
+MARGIN = 7
+SETTLE_SECONDS = 1
+WINDOW_SECONDS = 2
+WINDOWS = 10
+
+
+@pytest.fixture
+def machine(new_machine):
+    return new_machine("--cards", "16Gi")
+
+
+def start(machine, **request):
+    return machine.run(memory="3Gi", **request).with_context()
+
+
+def busy(process):
+    """Queues more 40 ms kernels than any test waits for."""
+    process.do("launch", 40 * MILLISECOND, 5000)
+    return process
+
+
+def card(machine):
+    return machine.account()["cards"][0]
+
+
+def shares(machine, tenants):
+    """What each tenant, with all its processes, gets of the card in the next window, in percent."""
+    namespaces = [os.stat(f"/proc/{tenant.host_pid()}/ns/pid").st_ino for tenant in tenants]
+
+    def busy_ns(account, namespace):
+        return sum(process["busy_ns"] for process in account["processes"] if process["pid_namespace"] == namespace)
+
+    before = card(machine)
+    time.sleep(WINDOW_SECONDS)
+    after = card(machine)
+    window = after["monotonic_ns"] - before["monotonic_ns"]
+    return [round(100 * (busy_ns(after, each) - busy_ns(before, each)) / window, 1) for each in namespaces]
+
+
+def assert_shares(machine, expected, margin=MARGIN):
+    time.sleep(SETTLE_SECONDS)
+    seen = []
+    for _ in range(WINDOWS):
+        seen.append(shares(machine, expected))
+        if seen[-1] == pytest.approx(list(expected.values()), abs=margin):
+            return
+    pytest.fail(f"expected shares of {list(expected.values())}, and saw {seen}")
+
+
+def closed(machine):
+    return sum(process["closed_contexts"] for process in card(machine)["processes"])
+
+
+def gated(machine):
+    """A tenant whose gate is closed nearly all the time, so that whatever it does next finds it closed."""
+    tenant = busy(start(machine, compute=5))
+    eventually(lambda: closed(machine), "the gate closes")
+    return tenant
+
+
+def assert_runs_free_once_its_cap_is_lifted(machine, tenant):
+    machine.gpuslice("update", tenant.id, "--compute", 100)
+    eventually(lambda: not closed(machine), "the gate opens")
+    assert_shares(machine, {tenant: 100}, margin=1)
+    assert not closed(machine)
+
+
+def test_a_cap_holds_on_long_kernels(machine):
+    assert_shares(machine, {busy(start(machine, compute=25)): 25})
+
+
+def test_a_cap_holds_on_one_kernel_that_never_ends(machine):
+    tenant = start(machine, compute=50)
+    tenant.do("launch", 1000 * SECOND, 1)
+    assert_shares(machine, {tenant: 50})
+
+
+def test_a_cap_holds_on_graphs(machine):
+    tenant = start(machine, compute=25)
+    tenant.send("work", "graph", MILLISECOND, 200, now() + 1000 * SECOND)
+    assert_shares(machine, {tenant: 25})
+
+
+def test_caps_of_30_and_70_side_by_side_give_30_and_70(machine):
+    assert_shares(machine, {busy(start(machine, compute=cap)): cap for cap in (30, 70)})
+
+
+def test_caps_side_by_side_hold_after_tenants_have_come_and_gone(machine):
+    first, second, third = (busy(start(machine, compute=cap)) for cap in (20, 30, 20))
+    second.kill()
+    assert_shares(machine, {first: 20, third: 20, busy(start(machine, compute=60)): 60})
+
+
+def test_four_processes_of_a_slice_share_one_cap(machine):
+    tenant = busy(start(machine, compute=40))
+    for _ in range(3):
+        busy(tenant.spawn().with_context())
+    assert_shares(machine, {tenant: 40})
+
+
+def test_two_contexts_of_a_process_share_one_cap(machine):
+    tenant = busy(start(machine, compute=30))
+    tenant.do("new-context")
+    busy(tenant)
+    assert card(machine)["processes"][0]["contexts"] == 2
+    assert_shares(machine, {tenant: 30})
+
+
+def test_each_card_has_a_cap_of_its_own(new_machine):
+    machine = new_machine()
+    tenant = machine.run(devices="0,1", memory="2Gi", compute="20,100")
+    for ordinal in (0, 1):
+        busy(tenant.spawn().with_context(ordinal))
+    assert_shares(machine, {tenant: 20})
+    assert [process["times_closed"] for process in machine.account()["cards"][1]["processes"]] == [0]
+
+
+def test_a_tenant_under_its_cap_is_never_held_back(machine):
+    tenant = start(machine, compute=50)
+    served = tenant.do("requests", 3 * MILLISECOND, 17 * MILLISECOND, now() + 3 * SECOND)
+    assert served["ends"]
+    assert card(machine)["processes"][0]["times_closed"] == 0
+
+
+@pytest.mark.parametrize("fault", [("--nvml", "host-only"), ("--nvml", "no-utilization"), ("--nvml-pids", "host")])
+def test_a_cap_holds_when_nvml_is_no_help(new_machine, fault):
+    machine = new_machine("--cards", "16Gi", *fault)
+    assert_shares(machine, {busy(start(machine, compute=25)): 25})
+
+
+def test_a_cap_holds_beside_a_neighbour_when_nvml_reports_host_pids(new_machine):
+    machine = new_machine("--cards", "16Gi", "--nvml-pids", "host")
+    assert_shares(machine, {busy(start(machine, compute=20)): 20, busy(start(machine)): 80}, margin=12)
+
+
+def test_a_tenant_with_half_a_cpu_gains_no_gpu_time(machine):
+    bundle = machine.bundle(memory="2Gi", compute=25)
+    bundle.spec["linux"]["resources"]["cpu"] = {"quota": 50_000, "period": 100_000}
+    tenant = busy(bundle.start().with_context())
+    # These use up the quota, so the gate's thread is throttled with them.
+    tenant.do("start-churning", 2, 4 * MiB)
+    time.sleep(SETTLE_SECONDS)
+    assert any(0 < shares(machine, [tenant])[0] <= 25 + MARGIN for _ in range(WINDOWS))
+
+
+def test_a_slice_that_began_with_no_cap_can_be_given_one(machine):
+    tenant = busy(start(machine))
+    machine.gpuslice("update", tenant.id, "--compute", 25)
+    assert_shares(machine, {tenant: 25})
+
+
+def test_weights_divide_the_card_and_leave_no_idle_time(machine):
+    heavy, light = (busy(start(machine, weight=weight)) for weight in (300, 100))
+    assert_shares(machine, {heavy: 75, light: 25}, margin=5)
+    heavy.kill()
+    assert_shares(machine, {light: 100}, margin=1)
+
+
+def test_a_slice_gains_no_weight_by_running_more_processes(machine):
+    heavy, light = (busy(start(machine, weight=weight)) for weight in (300, 100))
+    for _ in range(3):
+        busy(light.spawn().with_context())
+    assert_shares(machine, {heavy: 75, light: 25}, margin=5)
+
+
+def test_high_priority_comes_first_and_low_is_not_starved(machine):
+    tenants = [busy(start(machine, priority=priority)) for priority in ("high", "low")]
+    time.sleep(SETTLE_SECONDS)
+    high, low = shares(machine, tenants)
+    assert high > 90
+    assert low > 0
+
+
+def test_a_cap_whose_controls_are_denied_gets_no_gpu(new_machine):
+    tenant = new_machine("--deny-controls").run(memory="2Gi", compute=25)
+    assert tenant.attempt("context", 0)["error"] != 0
+    assert "allow_denied_controls" in tenant.stderr
+
+
+def test_the_config_may_allow_denied_controls(new_machine):
+    machine = new_machine("--cards", "16Gi", "--deny-controls")
+    machine.configure(allow_denied_controls=True)
+    assert_shares(machine, {busy(start(machine, compute=25)): 100}, margin=1)
+
+
+class TestTheGateNeverLeavesAProcessClosed:
+    def test_across_fork(self, machine):
+        tenant = gated(machine)
+        assert tenant.do("fork-many", 16)["succeeded"] == 16
+        assert tenant.fork().end()["code"] == 0
+        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
+
+    def test_across_exec(self, machine):
+        tenant = gated(machine)
+        tenant.do("exec")
+        assert_shares(machine, {busy(tenant.with_context()): 5}, margin=4)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
+
+    def test_at_exit(self, machine):
+        assert gated(machine).end() == 0
+        assert card(machine)["processes"] == []
+
+    def test_when_a_sibling_is_killed(self, machine):
+        tenant = start(machine, compute=25)
+        first = busy(tenant.spawn().with_context())
+        busy(tenant)
+        eventually(lambda: closed(machine) == 2, "both are closed")
+        first.kill()
+        assert_shares(machine, {tenant: 25})
+
+    def test_when_contexts_are_destroyed(self, machine):
+        tenant = gated(machine)
+        for _ in range(10):
+            tenant.do("free", tenant.take(0, "context"))
+        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
+
+    def test_when_opening_fails(self, machine):
+        tenant = gated(machine)
+        machine.fail_opens(3)
+        eventually(lambda: machine.account()["opens_to_fail"] == 0, "the gate has tried to open three times")
+        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
+
+    def test_when_the_opening_that_lifts_the_cap_fails(self, machine):
+        tenant = gated(machine)
+        machine.fail_opens(20)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
+
+    def test_after_a_stop(self, machine):
+        tenant = start(machine, compute=5)
+        child = busy(tenant.spawn().with_context())
+        eventually(lambda: closed(machine), "the gate closes")
+        child.signal(signal.SIGSTOP)
+        time.sleep(SETTLE_SECONDS)
+        child.signal(signal.SIGCONT)
+        assert_runs_free_once_its_cap_is_lifted(machine, tenant)
