@@ -16,7 +16,7 @@ mod uuid;
 mod words;
 
 pub use policy::{GpuPolicy, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window};
-pub use time_slices::{Claimant, Priority, time_slices};
+pub use time_slices::{Claimant, DEFAULT_TIME_SLICE_US, Priority, time_slices};
 pub use uuid::{BadUuid, GpuUuid};
 pub use words::Words;
 

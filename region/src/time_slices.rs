@@ -6,7 +6,7 @@
 use alloc::vec::Vec;
 
 /// What libcuda asks for. Equal slices keep it, and so stay level with programs outside any slice.
-const DEFAULT_US: u64 = 2048;
+pub const DEFAULT_TIME_SLICE_US: u32 = 2048;
 /// The lightest slice's turn when weights differ. A switch costs about 0.2 ms, so short turns waste the card.
 const LIGHTEST_US: u64 = 4000;
 /// The longest turn, which bounds how long any neighbour waits for one slice.
@@ -50,7 +50,7 @@ pub fn time_slices(slices: &[Claimant]) -> Vec<Option<u32>> {
             Priority::High if mixed => LONGEST_US,
             Priority::Normal if top == Priority::High => 4 * SHORTEST_US,
             Priority::Low if mixed => SHORTEST_US,
-            _ if lightest == heaviest => DEFAULT_US,
+            _ if lightest == heaviest => DEFAULT_TIME_SLICE_US.into(),
             _ => (LIGHTEST_US * heaviest / lightest).min(LONGEST_US),
         };
         u32::try_from((longest * u64::from(slice.weight) / heaviest).max(SHORTEST_US)).ok()

@@ -1,6 +1,6 @@
 //! The limiter's side of the ledger: slots, shares, and the protocol that grants a charge.
 
-use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS, next_owner, with_amount};
+use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS, METER_WORDS, next_owner, with_amount};
 use crate::words::count;
 use crate::{MAX_GPUS, Words};
 
@@ -65,11 +65,6 @@ impl<W: Words> Ledger<W> {
         (words.load(0) == layout::MAGIC && words.load(1) == layout::VERSION).then_some(Self(words))
     }
 
-    /// The word at `index` after one of a card's words, for the gate's counters and its meter.
-    pub fn gpu_word(&self, gpu: usize, word: GpuWord, index: usize) -> (&W, usize) {
-        (&self.0, layout::gpu(gpu, word) + index)
-    }
-
     /// Makes a slot the caller's, who has just locked it.
     pub fn occupy(&self, slot: SlotId, pid: u32, pid_namespace: u64) {
         let start = layout::slot(slot.0);
@@ -82,7 +77,7 @@ impl<W: Words> Ledger<W> {
         self.0.update(layout::SLOTS_TAKEN, |taken| taken.max(slot.0 as u64 + 1));
     }
 
-    /// Grants a charge if the slice stays within `limit`. One thread of a process calls this at a time.
+    /// Grants a charge if the slice stays within `limit`.
     ///
     /// The claim is written first and then confirmed by moving the card's turn on. The turn only moves if nobody was
     /// granted anything since the sum was taken, so no two processes get the same room. A claim is only withdrawn when
@@ -94,19 +89,18 @@ impl<W: Words> Ledger<W> {
             let seen = self.0.load(turn);
             let used = self.used(charge.gpu);
             let total = used.saturating_add(charge.bytes);
-            // The dead are only looked for when they matter: before a refusal, and before a new peak is believed.
-            let fits = total <= limit.min(AMOUNT);
-            if !swept && (!fits || total > self.0.load(layout::gpu(charge.gpu, GpuWord::PeakBytes))) {
-                self.sweep(charge.gpu, live);
-                swept = true;
-            } else if fits {
+            if total <= limit.min(AMOUNT) {
                 self.add(slot, charge);
                 if self.0.replace(turn, seen, seen.wrapping_add(1)) {
                     return Ok(());
                 }
                 self.credit(slot, charge);
-            } else {
+            } else if swept {
                 return Err(Refusal { used });
+            } else {
+                // The dead are only looked for when they matter.
+                self.sweep(charge.gpu, live);
+                swept = true;
             }
         }
     }
@@ -123,9 +117,17 @@ impl<W: Words> Ledger<W> {
     }
 
     /// Records the present use as a peak, once the driver has granted it too.
-    pub fn note_peak(&self, gpu: usize) {
-        let used = self.used(gpu);
-        self.0.update(layout::gpu(gpu, GpuWord::PeakBytes), |peak| peak.max(used));
+    pub fn note_peak(&self, gpu: usize, live: &impl Liveness) {
+        let peak = layout::gpu(gpu, GpuWord::PeakBytes);
+        // A peak must leave out the dead, and finding them costs a system call for each slot. A slice of many
+        // processes therefore looks only at every so many charges, which keeps their cost level.
+        let entries = (self.slots().count() + self.share_ids().count()) as u64;
+        let due = self.0.load(layout::gpu(gpu, GpuWord::Turn)).is_multiple_of(entries / 16 + 1);
+        if due && self.used(gpu) > self.0.load(peak) {
+            self.sweep(gpu, live);
+            let used = self.used(gpu);
+            self.0.update(peak, |peak| peak.max(used));
+        }
     }
 
     pub fn note_refusal(&self, charge: Charge) {
@@ -145,6 +147,7 @@ impl<W: Words> Ledger<W> {
     pub fn sweep(&self, gpu: usize, live: &impl Liveness) {
         for slot in self.slots() {
             self.clear_unless(bytes_word(slot, gpu), || live.slot_lives(slot));
+            self.clear_unless(contexts_word(slot, gpu), || live.slot_lives(slot));
         }
         for id in self.share_ids() {
             self.sweep_share(id, live);
@@ -161,13 +164,50 @@ impl<W: Words> Ledger<W> {
         self.0.update(contexts_word(slot, gpu), |word| with_amount(word, contexts));
     }
 
-    /// How many contexts the slice's living processes have on a card.
-    pub fn contexts(&self, gpu: usize, live: &impl Liveness) -> u64 {
-        let of_slot = |slot| {
-            self.clear_unless(contexts_word(slot, gpu), || live.slot_lives(slot));
-            self.0.load(contexts_word(slot, gpu)) & AMOUNT
-        };
-        self.slots().map(of_slot).sum()
+    /// How many contexts the slice has on a card, with those of the dead until they are [swept](Self::sweep).
+    pub fn contexts(&self, gpu: usize) -> u64 {
+        self.slots().map(|slot| self.0.load(contexts_word(slot, gpu)) & AMOUNT).sum()
+    }
+
+    /// The PID and the PID namespace of each process that has a context on a card.
+    pub fn context_owners(&self, gpu: usize) -> impl Iterator<Item = (u64, u64)> {
+        let owners = self.slots().filter(move |&slot| self.0.load(contexts_word(slot, gpu)) & AMOUNT != 0);
+        owners.map(|slot| {
+            let start = layout::slot(slot.0);
+            (self.0.load(start + layout::SLOT_PID), self.0.load(start + layout::SLOT_PID_NAMESPACE))
+        })
+    }
+
+    /// The words that the gate's meter keeps for a card. They are not read or written as one.
+    pub fn meter(&self, gpu: usize) -> [u64; METER_WORDS] {
+        core::array::from_fn(|index| self.0.load(layout::gpu(gpu, GpuWord::Meter) + index))
+    }
+
+    pub fn set_meter(&self, gpu: usize, words: [u64; METER_WORDS], utilisation: Option<u16>) {
+        for (index, word) in words.into_iter().enumerate() {
+            self.0.store(layout::gpu(gpu, GpuWord::Meter) + index, word);
+        }
+        self.0.store(layout::gpu(gpu, GpuWord::Utilisation), utilisation.map_or(0, |figure| u64::from(figure) + 1));
+    }
+
+    /// The monotonic time at which a card's meter is next to be read.
+    pub fn next_reading(&self, gpu: usize) -> u64 {
+        self.0.load(layout::gpu(gpu, GpuWord::NextReading))
+    }
+
+    /// Takes the reading that is `due` for the caller alone, and sets the time of the one after it.
+    pub fn claim_reading(&self, gpu: usize, due: u64, next: u64) -> bool {
+        self.0.replace(layout::gpu(gpu, GpuWord::NextReading), due, next)
+    }
+
+    /// Counts a span of monotonic time as held back, less what another process of the slice has counted already.
+    pub fn note_held(&self, gpu: usize, from: u64, to: u64) {
+        let until = layout::gpu(gpu, GpuWord::HeldUntil);
+        let counted = self.0.load(until);
+        if counted < to && self.0.replace(until, counted, to) {
+            let span = to.saturating_sub(from.max(counted));
+            self.0.update(layout::gpu(gpu, GpuWord::HeldNs), |held| held.saturating_add(span));
+        }
     }
 
     pub fn is_vacant(&self, id: ShareId) -> bool {

@@ -52,6 +52,7 @@ pub enum GpuWord {
     HeldUntil,
     /// The meter's figure in hundredths of a percent, plus one; zero while there is none.
     Utilisation,
+    NextReading,
     /// The first of [`METER_WORDS`].
     Meter = 8,
 }

@@ -9,9 +9,9 @@
 //! The limiter writes through [`Ledger`]. The host copies through [`read`].
 
 mod account;
-pub(crate) mod layout;
+mod layout;
 mod usage;
 
 pub use account::{Charge, Ledger, Liveness, Refusal, Share, ShareId, SlotId};
-pub use layout::{GpuWord, MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, VERSION, header};
+pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, VERSION, header};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

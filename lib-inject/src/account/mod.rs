@@ -1,0 +1,160 @@
+//! This process's standing in the ledger: its slot, its charges and the shares that it holds.
+
+mod exports;
+mod shares;
+
+use alloc::collections::BTreeMap;
+use core::mem::ManuallyDrop;
+
+use gpuslice_region::LogLevel;
+use gpuslice_region::ledger::{Charge, Liveness, MAX_SLOTS, Share, ShareId, SlotId};
+use linux_raw_sys::general::O_RDWR;
+use syscalls::Errno;
+
+use crate::log::{Size, Throttle};
+use crate::slice::Slice;
+use crate::sys::{self, Fd, File, Lock, Mutex};
+
+/// The request is refused, and the log has been told why.
+#[derive(Debug)]
+pub struct Refused;
+
+pub struct Account {
+    pub slice: Slice,
+    /// The inode of this process's PID namespace, or zero.
+    pub pid_namespace: u64,
+    locks: Mutex<Locks>,
+    refusals: Throttle,
+}
+
+/// The locks that keep this process's entries alive.
+#[derive(Default)]
+struct Locks {
+    /// The ledger, and which file that was. Never closed: the program may have closed it and reused its number.
+    file: Option<(ManuallyDrop<File>, u64)>,
+    /// Taken at the first charge, so that a process that only looks at the card needs none.
+    slot: Option<SlotId>,
+    /// How many objects of this process refer to each share.
+    shares: BTreeMap<ShareId, usize>,
+}
+
+/// Asks the kernel who lives. It shows no description its own locks, so those are known from `locks`.
+struct Living<'a> {
+    ledger: Result<Fd, Errno>,
+    locks: &'a Locks,
+}
+
+impl Account {
+    pub fn new(slice: Slice) -> Self {
+        let pid_namespace = sys::identity_of(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.inode);
+        Self { slice, pid_namespace, locks: Mutex::default(), refusals: Throttle::default() }
+    }
+
+    /// Takes room for an allocation, if the slice has it.
+    pub fn charge(&self, charge: Charge) -> Result<(), Refused> {
+        let gpu = self.slice.gpu(charge.gpu);
+        let (index, size, limit) = (gpu.nvml_index, Size(charge.bytes), gpu.memory_limit.unwrap_or(u64::MAX));
+        let outcome = {
+            let mut locks = self.locks.lock();
+            let slot = self.slot(&mut locks)?;
+            self.slice.ledger.charge(slot, charge, limit, &self.living(&mut locks))
+        };
+        let Err(refusal) = outcome else {
+            self.slice.log(LogLevel::Debug, format_args!("charged {size} on GPU {index}"));
+            return Ok(());
+        };
+        self.slice.ledger.note_refusal(charge);
+        let (used, limit) = (Size(refusal.used), Size(limit));
+        let message = format_args!("refused {size} on GPU {index}: this slice uses {used} of its {limit}");
+        self.refusals.write(&self.slice.policy(), LogLevel::Warn, message);
+        Err(Refused)
+    }
+
+    /// The driver has granted what was charged.
+    pub fn confirm(&self, gpu: usize) {
+        self.slice.ledger.note_peak(gpu, &self.living(&mut self.locks.lock()));
+    }
+
+    pub fn credit(&self, charge: Charge) {
+        if let Some(slot) = self.locks.lock().slot {
+            self.slice.ledger.credit(slot, charge);
+        }
+        let index = self.slice.gpu(charge.gpu).nvml_index;
+        self.slice.log(LogLevel::Debug, format_args!("credited {} on GPU {index}", Size(charge.bytes)));
+    }
+
+    /// Clears what the slice's dead left on a card.
+    pub fn sweep(&self, gpu: usize) {
+        self.slice.ledger.sweep(gpu, &self.living(&mut self.locks.lock()));
+    }
+
+    pub fn set_contexts(&self, gpu: usize, contexts: usize) -> Result<(), Refused> {
+        let slot = self.slot(&mut self.locks.lock())?;
+        self.slice.ledger.set_contexts(slot, gpu, contexts as u64);
+        Ok(())
+    }
+
+    fn slot(&self, locks: &mut Locks) -> Result<SlotId, Refused> {
+        if let Some(slot) = locks.slot {
+            return Ok(slot);
+        }
+        let ledger = self.ledger_fd(locks).map_err(|errno| self.cannot("open the ledger", errno))?;
+        for slot in (0..MAX_SLOTS).map(SlotId) {
+            match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
+                Ok(()) => {
+                    self.slice.ledger.occupy(slot, sys::pid(), self.pid_namespace);
+                    return Ok(*locks.slot.insert(slot));
+                }
+                Err(Errno::EAGAIN | Errno::EACCES) => {}
+                Err(errno) => return Err(self.cannot("lock the ledger", errno)),
+            }
+        }
+        self.slice.error(format_args!("refused the GPU: {MAX_SLOTS} processes of this slice use it already"));
+        Err(Refused)
+    }
+
+    /// The description that holds this process's locks.
+    ///
+    /// A mapping keeps it while the process lives, even if the program closes every descriptor. The descriptor stays
+    /// open too, for a forked child: the card keeps a dead parent's memory for as long as a child has the driver's
+    /// descriptors, and the child loses this one at the same moment as those.
+    fn ledger_fd(&self, locks: &mut Locks) -> Result<Fd, Errno> {
+        if let Some((file, key)) = &locks.file
+            && file.identity().is_ok_and(|found| found.key() == *key)
+        {
+            return Ok(***file);
+        }
+        let file = File::open(&self.slice.ledger_path, O_RDWR)?.above_stdio()?;
+        file.map(8, false)?;
+        let (fd, key) = (*file, file.identity()?.key());
+        locks.file = Some((ManuallyDrop::new(file), key));
+        Ok(fd)
+    }
+
+    fn living<'a>(&self, locks: &'a mut Locks) -> Living<'a> {
+        Living { ledger: self.ledger_fd(locks), locks }
+    }
+
+    fn cannot(&self, what: &str, errno: Errno) -> Refused {
+        self.slice.error(format_args!("refused the GPU: cannot {what}: {}", errno.description().unwrap_or("failed")));
+        Refused
+    }
+}
+
+impl Living<'_> {
+    fn is_locked(&self, offset: u64) -> bool {
+        self.ledger.and_then(|ledger| ledger.is_locked(offset)).unwrap_or(true)
+    }
+}
+
+impl Liveness for Living<'_> {
+    fn slot_lives(&self, slot: SlotId) -> bool {
+        self.locks.slot == Some(slot) || self.is_locked(slot.lock_offset())
+    }
+
+    fn share_lives(&self, id: ShareId, share: &Share) -> bool {
+        // The holders are asked again last: an importer locks the share first, and closes its descriptor after.
+        let held = || self.locks.shares.contains_key(&id) || self.is_locked(id.lock_offset());
+        held() || exports::is_open(share) || held()
+    }
+}

@@ -1,0 +1,155 @@
+//! The requests that the limiter sends itself. All are unprivileged, and touch only the process's own objects.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::fmt;
+
+use gpuslice_region::GpuUuid;
+use syscalls::Errno;
+
+use super::{Kernel, Name, abi};
+use crate::sys::Fd;
+
+/// For a subdevice that the limiter makes for a moment. Far from the ranges that NVIDIA's libraries use.
+const OWN_HANDLE: u32 = 0x6773_0001;
+
+/// The way to one client: the driver serves it only through the descriptor that made it.
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub kernel: Kernel,
+    pub fd: Fd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Call(Errno),
+    Status(u32),
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Call(errno) => f.write_str(errno.description().unwrap_or("the call failed")),
+            Self::Status(status) => write!(f, "status {status:#x}"),
+        }
+    }
+}
+
+/// Which of the drivers' layouts of a utilisation sample this one has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SampleLayout(usize);
+
+impl SampleLayout {
+    pub const ALL: [Self; 3] = [Self(0), Self(1), Self(2)];
+
+    /// From 570, the driver gives PIDs of the caller's namespace. Before, it gives the host's.
+    pub fn translates_pids(self) -> bool {
+        self.0 == 0
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct UtilisationSample {
+    /// Wall-clock nanoseconds.
+    pub time: u64,
+    /// The whole card's figure since the last sample, in hundredths of a percent.
+    pub busy: u32,
+    /// The process whose context was on the card at that instant.
+    pub pid: u32,
+    /// The driver left `pid` as the host's.
+    pub host_pid: bool,
+}
+
+impl Link {
+    pub fn uuid(self, subdevice: Name) -> Result<GpuUuid, Failure> {
+        let mut params = [0; abi::uuid::SIZE];
+        put(&mut params, abi::uuid::FLAGS, abi::uuid::BINARY);
+        self.control(subdevice, abi::uuid::COMMAND, &mut params)?;
+        Ok(GpuUuid(bytes_at(&params, abi::uuid::DATA)))
+    }
+
+    /// The UUID of a device whose client has made no subdevice for it.
+    pub fn device_uuid(self, device: Name) -> Result<GpuUuid, Failure> {
+        use abi::alloc::{CLASS, CLIENT, HANDLE, NUMBER, PARAMS, PARENT, SIZE, STATUS};
+        let fields =
+            [(CLIENT, device.client), (PARENT, device.handle), (HANDLE, OWN_HANDLE), (CLASS, abi::CLASS_SUBDEVICE)];
+        self.send::<SIZE>(NUMBER, &fields, Some((PARAMS, &mut [0; 4])), STATUS)?;
+        let uuid = self.uuid(device.sibling(OWN_HANDLE));
+        self.free(device, OWN_HANDLE)?;
+        uuid
+    }
+
+    pub fn free(self, parent: Name, handle: u32) -> Result<(), Failure> {
+        use abi::free::{CLIENT, HANDLE, NUMBER, PARENT, SIZE, STATUS};
+        self.send::<SIZE>(NUMBER, &[(CLIENT, parent.client), (PARENT, parent.handle), (HANDLE, handle)], None, STATUS)
+    }
+
+    /// Closes or opens up to [`abi::gate::MOST`] channels. Closing preempts a running kernel.
+    pub fn set_gate(self, subdevice: Name, channels: &[u32], close: bool) -> Result<(), Failure> {
+        let mut params = [0; abi::gate::SIZE];
+        params[abi::gate::CLOSE] = close.into();
+        for (count, (place, &channel)) in (1..).zip(channels.iter().take(abi::gate::MOST).enumerate()) {
+            put(&mut params, abi::gate::COUNT, count);
+            put(&mut params, abi::gate::CLIENTS + 4 * place, subdevice.client);
+            put(&mut params, abi::gate::CHANNELS + 4 * place, channel);
+        }
+        self.control(subdevice, abi::gate::COMMAND, &mut params)
+    }
+
+    pub fn set_time_slice(self, group: Name, us: u32) -> Result<(), Failure> {
+        let mut params: [u8; abi::group::TIME_SLICE_SIZE] = u64::from(us).to_le_bytes();
+        self.control(group, abi::group::TIME_SLICE, &mut params)
+    }
+
+    /// The card's last samples, oldest first. The driver refuses a layout that is not its own.
+    pub fn samples(self, subdevice: Name, layout: SampleLayout) -> Result<Vec<UtilisationSample>, Failure> {
+        use abi::samples::*;
+        let (size, engine) = (SIZES[layout.0], ENGINES[layout.0]);
+        let mut params = vec![0; RING + COUNT * size];
+        put(&mut params, 0, TYPE);
+        put(&mut params, RING_SIZE, u32::try_from(COUNT * size).unwrap_or_default());
+        self.control(subdevice, COMMAND, &mut params)?;
+        let read = |sample: &[u8]| UtilisationSample {
+            time: u64::from_le_bytes(bytes_at(sample, 0)),
+            busy: u32::from_le_bytes(bytes_at(sample, engine + BUSY)),
+            pid: u32::from_le_bytes(bytes_at(sample, engine + PID)),
+            host_pid: !layout.translates_pids() || bytes_at(sample, engine + UNTRANSLATED) != [0; 8],
+        };
+        let mut samples: Vec<_> = params[RING..].chunks(size).map(read).filter(|sample| sample.time != 0).collect();
+        samples.sort_unstable_by_key(|sample| sample.time);
+        Ok(samples)
+    }
+
+    fn control(self, object: Name, command: u32, params: &mut [u8]) -> Result<(), Failure> {
+        use abi::control::{CLIENT, COMMAND, HANDLE, NUMBER, PARAMS, PARAMS_SIZE, SIZE, STATUS};
+        let size = u32::try_from(params.len()).unwrap_or_default();
+        let fields = [(CLIENT, object.client), (HANDLE, object.handle), (COMMAND, command), (PARAMS_SIZE, size)];
+        self.send::<SIZE>(NUMBER, &fields, Some((PARAMS, params)), STATUS)
+    }
+
+    fn send<const SIZE: usize>(
+        self,
+        number: u32,
+        fields: &[(usize, u32)],
+        params: Option<(usize, &mut [u8])>,
+        status: usize,
+    ) -> Result<(), Failure> {
+        let mut request = [0; SIZE];
+        for &(offset, value) in fields {
+            put(&mut request, offset, value);
+        }
+        self.kernel.send(self.fd, number, &mut request, params).map_err(Failure::Call)?;
+        match u32::from_le_bytes(bytes_at(&request, status)) {
+            abi::OK => Ok(()),
+            status => Err(Failure::Status(status)),
+        }
+    }
+}
+
+fn put(bytes: &mut [u8], offset: usize, value: u32) {
+    bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
+}
+
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    bytes.get(offset..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
+}

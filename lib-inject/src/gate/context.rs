@@ -1,0 +1,94 @@
+//! One CUDA context's channels, and the two controls on them.
+
+use alloc::vec::Vec;
+
+use gpuslice_region::DEFAULT_TIME_SLICE_US;
+
+use crate::driver::{Failure, Link, Name, abi};
+
+/// How long a context may take to be set up if the program never says that it is.
+const SETUP_NS: u64 = 1_000_000_000;
+
+/// Where a context lives.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub gpu: usize,
+    pub link: Link,
+    /// The card's controls go through a subdevice of the context's own client.
+    pub subdevice: Option<Name>,
+}
+
+impl Place {
+    pub fn subdevice(self) -> Result<Name, Failure> {
+        self.subdevice.ok_or(Failure::Status(abi::NOT_SUPPORTED))
+    }
+
+    /// Tries the gate on no channel. Any answer but a denial means that the control is there.
+    pub fn try_gate(self) -> Result<(), Failure> {
+        match self.link.set_gate(self.subdevice()?, &[], false) {
+            Err(Failure::Status(status)) if !matches!(status, abi::NO_PERMISSION | abi::NOT_SUPPORTED) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+pub struct Context {
+    pub group: Name,
+    pub place: Place,
+    pub channels: Vec<u32>,
+    /// The gate leaves it alone before this time: opening would start channels that are not set up.
+    pub ready_at: u64,
+    /// Some channel may be closed.
+    pub closed: bool,
+    /// The time slice that the limiter has set.
+    pub time_slice: Option<u32>,
+}
+
+impl Context {
+    pub fn new(group: Name, place: Place, now: u64) -> Self {
+        Self { group, place, channels: Vec::new(), ready_at: now + SETUP_NS, closed: false, time_slice: None }
+    }
+
+    pub fn has(&self, name: Name) -> bool {
+        name == self.group || name.client == self.group.client && self.channels.contains(&name.handle)
+    }
+
+    /// A closing that fails may have closed some channels, so it is undone.
+    pub fn close(&mut self) -> Result<(), Failure> {
+        if self.closed {
+            return Ok(());
+        }
+        self.closed = true;
+        self.set_gate(abi::gate::MOST, true).inspect_err(|_| {
+            // The closing's failure is the one to report. If this fails too, the next step tries again.
+            let _ = self.open();
+        })
+    }
+
+    /// If the driver will not open all channels at once, each is tried by itself: one bad channel must not keep the
+    /// rest closed.
+    pub fn open(&mut self) -> Result<(), Failure> {
+        if self.closed {
+            self.set_gate(abi::gate::MOST, false).or_else(|_| self.set_gate(1, false))?;
+            self.closed = false;
+        }
+        Ok(())
+    }
+
+    pub fn set_time_slice(&mut self, us: Option<u32>) -> Result<(), Failure> {
+        if self.time_slice != us {
+            self.place.link.set_time_slice(self.group, us.unwrap_or(DEFAULT_TIME_SLICE_US))?;
+            self.time_slice = us;
+        }
+        Ok(())
+    }
+
+    fn set_gate(&self, at_once: usize, close: bool) -> Result<(), Failure> {
+        let subdevice = self.place.subdevice()?;
+        let mut outcome = Ok(());
+        for channels in self.channels.chunks(at_once) {
+            outcome = outcome.and(self.place.link.set_gate(subdevice, channels, close));
+        }
+        outcome
+    }
+}

@@ -1,0 +1,203 @@
+//! Serving one request: charge, pass it on, and note what the driver did.
+
+use core::ffi::c_int;
+
+use gpuslice_region::ledger::Charge;
+use syscalls::Errno;
+
+use super::{Held, Limiter};
+use crate::account::{Account, Refused};
+use crate::driver::{Alloc, Field, Ioctl, Link, Made, Name, Request, VideoMemory, abi};
+use crate::gate::Place;
+use crate::memory::Kind;
+use crate::sys;
+
+pub struct Call<'a> {
+    pub limiter: &'static Limiter,
+    pub held: &'a mut Held,
+    pub ioctl: &'a Ioctl<'a>,
+    pub link: Link,
+    pub status: Field<'a, u32>,
+}
+
+/// Why a request did not go through.
+pub enum Stop {
+    /// The call itself failed.
+    Failed(Errno),
+    /// The driver said no, and has set the status.
+    Declined,
+    /// The limiter says no, with this status.
+    Refused(u32),
+}
+
+impl From<Refused> for Stop {
+    /// CUDA reports this status as out of memory, and the context lives on.
+    fn from(_: Refused) -> Self {
+        Self::Refused(abi::NO_MEMORY)
+    }
+}
+
+impl Call<'_> {
+    pub fn serve(mut self, request: Request) -> Result<c_int, Errno> {
+        let outcome = match request {
+            Request::Alloc(alloc) => self.alloc(&alloc),
+            Request::Free(name) => self.free(name),
+            Request::Duplicate { parent, handle, source } => self.duplicate(parent, handle, source),
+            Request::Share(name) => self.share(name),
+            Request::Export { fd, objects } => self.export(fd, &objects),
+            Request::Import { fd, parent, objects } => self.import(fd, parent, &objects),
+            Request::Figures { subdevice, totals, free } => self.show_slice(subdevice, |limit, room| {
+                let cut = |figure: &Field<u32>, bytes: u64| {
+                    figure.set(figure.get().min((bytes >> 10).try_into().unwrap_or(u32::MAX)))
+                };
+                totals.iter().for_each(|figure| cut(figure, limit));
+                free.iter().for_each(|figure| cut(figure, room));
+            }),
+            Request::HeapFigures { device, total, free } => self.show_slice(device, |limit, room| {
+                total.set(total.get().min(limit));
+                free.set(free.get().min(room));
+            }),
+            Request::Schedule(group) => self.send().map(|()| self.limiter.gate.scheduled(group)),
+            Request::TimeSlice(group) => self.send().and_then(|()| self.restore_time_slice(group)),
+            Request::Other => self.send(),
+        };
+        match outcome {
+            Err(Stop::Failed(errno)) => return Err(errno),
+            Err(Stop::Refused(status)) => self.status.set(status),
+            Err(Stop::Declined) | Ok(()) => {}
+        }
+        Ok(0)
+    }
+
+    pub fn account(&self) -> &'static Account {
+        &self.limiter.account
+    }
+
+    pub fn send(&self) -> Result<(), Stop> {
+        self.ioctl.send(self.link.kernel).map_err(Stop::Failed)?;
+        if self.status.get() == abi::OK { Ok(()) } else { Err(Stop::Declined) }
+    }
+
+    /// Notes an object that the driver has made. Whatever had its name before must have been freed unseen.
+    pub fn note(&mut self, name: Name, parent: Name, kind: Option<Kind>) {
+        self.forget(name);
+        if let Some(kind) = kind {
+            self.held.objects.insert(name, parent.handle, kind);
+        }
+    }
+
+    fn alloc(&mut self, alloc: &Alloc) -> Result<(), Stop> {
+        let kind = match alloc.made {
+            Made::Memory(memory) => return self.alloc_memory(alloc, memory),
+            Made::Context => return self.alloc_context(alloc),
+            Made::Device => Some(Kind::Device(None)),
+            Made::Subdevice => Some(Kind::Subdevice(None)),
+            Made::Channel => (self.held.objects.kind(alloc.parent) == Some(Kind::Context)).then_some(Kind::Channel),
+            Made::Other => None,
+        };
+        self.send()?;
+        self.note(alloc.name(), alloc.parent, kind);
+        if kind == Some(Kind::Channel) {
+            self.limiter.gate.add_channel(alloc.parent, alloc.handle.get());
+        }
+        Ok(())
+    }
+
+    fn alloc_memory(&mut self, alloc: &Alloc, memory: VideoMemory) -> Result<(), Stop> {
+        let (account, gpu) = (self.account(), self.own_card(alloc.parent)?);
+        let charge = |bytes| Charge { gpu, bytes };
+        let forecast = memory.bytes();
+        account.charge(charge(forecast))?;
+        self.send().inspect_err(|_| account.credit(charge(forecast)))?;
+
+        let bytes = memory.bytes();
+        if bytes < forecast {
+            account.credit(charge(forecast - bytes));
+        } else if bytes > forecast && account.charge(charge(bytes - forecast)).is_err() {
+            let _ = self.link.free(alloc.parent, alloc.handle.get());
+            account.credit(charge(forecast));
+            return Err(Refused.into());
+        }
+        let kind = (bytes > 0).then(|| Kind::Memory(self.held.blocks.add(charge(bytes))));
+        self.note(alloc.name(), alloc.parent, kind);
+        account.confirm(gpu);
+        Ok(())
+    }
+
+    fn alloc_context(&mut self, alloc: &Alloc) -> Result<(), Stop> {
+        let (limiter, gpu) = (self.limiter, self.own_card(alloc.parent)?);
+        let place = Place { gpu, link: self.link, subdevice: self.held.objects.subdevice(alloc.parent) };
+        let admitted = limiter.gate.admit(&limiter.account, place, || sys::libc::spawn(limiter));
+        admitted.map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
+        limiter.managed.lock().extend_to(&limiter.account, gpu)?;
+        self.send()?;
+        self.note(alloc.name(), alloc.parent, Some(Kind::Context));
+        limiter.gate.add_context(&limiter.account, alloc.name(), place);
+        Ok(())
+    }
+
+    fn free(&mut self, name: Name) -> Result<(), Stop> {
+        // First, so that the gate never acts on a channel that is gone, and no channel is freed while it is closed.
+        let doomed = self.held.objects.subtree(name);
+        let gated = doomed.iter().filter(|(_, kind)| matches!(kind, Kind::Context | Kind::Channel));
+        self.limiter.gate.opened_for(gated.map(|&(name, _)| name), || self.send())?;
+        self.forget(name);
+        Ok(())
+    }
+
+    fn forget(&mut self, name: Name) {
+        for (name, kind) in self.held.objects.subtree(name) {
+            self.held.objects.remove(name);
+            match kind {
+                Kind::Memory(block) => self.held.blocks.drop_name(&self.limiter.account, block),
+                Kind::Context | Kind::Channel => self.limiter.gate.remove(self.account(), name),
+                Kind::Device(_) | Kind::Subdevice(_) => {}
+            }
+        }
+    }
+
+    /// The program has set a context's time slice, as libcuda does once. The slice's own goes over it.
+    fn restore_time_slice(&self, group: Name) -> Result<(), Stop> {
+        self.limiter.gate.restore_time_slice(self.account(), group).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))
+    }
+
+    /// Has `rewrite` cut the driver's figures to the slice's limit and its room.
+    fn show_slice(&mut self, object: Name, rewrite: impl FnOnce(u64, u64)) -> Result<(), Stop> {
+        self.send()?;
+        let account = self.account();
+        if let Some(gpu) = self.card(object)
+            && let Some(limit) = account.slice.gpu(gpu).memory_limit
+        {
+            account.sweep(gpu);
+            rewrite(limit, limit.saturating_sub(account.slice.ledger.used(gpu)));
+        }
+        Ok(())
+    }
+
+    /// The card on which something is to be made, which must be one of the slice's.
+    fn own_card(&mut self, parent: Name) -> Result<usize, Stop> {
+        if self.limiter.gate.has_failed() {
+            return Err(Stop::Refused(abi::NO_PERMISSION));
+        }
+        self.card(parent).ok_or_else(|| {
+            self.account().slice.error(format_args!("refused a GPU that is not part of this slice"));
+            Refused.into()
+        })
+    }
+
+    /// The position in the policy of the card that a device or a subdevice stands for.
+    fn card(&mut self, name: Name) -> Option<usize> {
+        let objects = &mut self.held.objects;
+        if let Some(Kind::Device(Some(gpu)) | Kind::Subdevice(Some(gpu))) = objects.kind(name) {
+            return Some(gpu);
+        }
+        let uuid = match objects.subdevice(name) {
+            Some(subdevice) => self.link.uuid(subdevice),
+            // Either kind: a forked child may go on using objects that only its parent saw made.
+            None => self.link.uuid(name).or_else(|_| self.link.device_uuid(name)),
+        };
+        let gpu = self.limiter.account.slice.policy().gpus.iter().position(|gpu| Ok(gpu.uuid) == uuid)?;
+        objects.set_card(name, gpu);
+        Some(gpu)
+    }
+}

@@ -1,0 +1,43 @@
+//! The program's mappings, as far as they make or end managed memory.
+
+use syscalls::Errno;
+
+use super::Limiter;
+use crate::memory::{Cards, Range};
+
+const PAGE: u64 = 4096;
+
+impl Limiter {
+    /// Serves an `mmap` of the UVM device. `map` makes the call, and gives the address.
+    pub fn map_managed(&self, length: u64, map: impl FnOnce() -> Result<u64, Errno>) -> Result<u64, Errno> {
+        let length = length.checked_next_multiple_of(PAGE).ok_or(Errno::ENOMEM)?;
+        let mut cards = self.gate.cards().collect::<Cards>();
+        if cards.is_empty() {
+            cards = (0..self.account.slice.policy().gpus.len()).collect();
+        }
+        let wanted = Range { start: 0, end: length, cards };
+        wanted.charge(&self.account).map_err(|_| Errno::ENOMEM)?;
+        let start = map().inspect_err(|_| wanted.credit(&self.account))?;
+        let range = Range { start, end: start.saturating_add(length), cards };
+        let mut managed = self.managed.lock();
+        managed.take(range.start, range.end).into_iter().for_each(|replaced| replaced.credit(&self.account));
+        managed.insert(range);
+        range.confirm(&self.account);
+        Ok(start)
+    }
+
+    /// Serves a call that ends whatever is mapped at some addresses: `munmap`, or an `mmap` over them.
+    pub fn unmap<T>(&self, start: u64, length: u64, call: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
+        // Taken first: once the call returns, another thread may map the same addresses.
+        let end = start.saturating_add(length).checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
+        let ranges = self.managed.lock().take(start, end);
+        let outcome = call();
+        for range in ranges {
+            match outcome {
+                Ok(_) => range.credit(&self.account),
+                Err(_) => self.managed.lock().insert(range),
+            }
+        }
+        outcome
+    }
+}

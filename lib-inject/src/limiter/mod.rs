@@ -1,0 +1,86 @@
+//! One process's limiter: where each of the program's calls comes in.
+
+mod call;
+mod mappings;
+mod sharing;
+
+use core::ffi::c_int;
+
+use syscalls::Errno;
+
+use crate::account::Account;
+use crate::driver::{Ioctl, Kernel, Link, Request, abi};
+use crate::gate::Gate;
+use crate::memory::{Blocks, Managed, Objects};
+use crate::slice::{OpenError, Slice};
+use crate::sys::Mutex;
+use crate::sys::libc::Task;
+use call::Call;
+
+pub struct Limiter {
+    kernel: Kernel,
+    account: Account,
+    gate: Gate,
+    /// Held across each request that changes it, so that the copy changes in the driver's order. The gate's thread
+    /// never takes it: a request may wait for work that the gate holds back.
+    held: Mutex<Held>,
+    /// Apart from `held`, and never held across a call: the program's allocator unmaps memory at any moment.
+    managed: Mutex<Managed>,
+}
+
+#[derive(Default)]
+struct Held {
+    objects: Objects,
+    blocks: Blocks,
+}
+
+impl Limiter {
+    /// Opens the slice whose policy and ledger lie in `folder`.
+    pub fn open(folder: &str, kernel: Kernel) -> Result<Self, OpenError> {
+        let account = Account::new(Slice::open(folder)?);
+        Ok(Self { kernel, account, gate: Gate::default(), held: Mutex::default(), managed: Mutex::default() })
+    }
+
+    /// Serves an `ioctl` on one of the driver's nodes.
+    pub fn ioctl(&'static self, ioctl: &Ioctl) -> Result<c_int, Errno> {
+        if ioctl.initialises_uvm() {
+            return self.initialise_uvm(ioctl);
+        }
+        match Request::read(ioctl) {
+            Some((Request::Other, _) | (_, None)) => ioctl.send(self.kernel),
+            Some((request, Some(status))) => {
+                let link = Link { kernel: self.kernel, fd: ioctl.fd };
+                Call { limiter: self, held: &mut self.held.lock(), ioctl, link, status }.serve(request)
+            }
+            None if self.account.slice.policy().allow_unknown_requests => ioctl.send(self.kernel),
+            None => {
+                self.account.slice.error(format_args!(
+                    "refused the GPU: the driver's request {:#x} has a layout that this gpuslice does not know; \
+                     upgrade gpuslice, or set allow_unchecked_driver in its config",
+                    ioctl.number()
+                ));
+                Err(Errno::EINVAL)
+            }
+        }
+    }
+
+    /// The process is ending: its siblings get its part of the slice's turn.
+    pub fn leave(&self) {
+        self.gate.leave(&self.account);
+    }
+
+    /// With HMM, a kernel can pull plain `malloc` memory onto the card, and no request would show it.
+    fn initialise_uvm(&self, ioctl: &Ioctl) -> Result<c_int, Errno> {
+        let limited = self.account.slice.policy().gpus.iter().any(|gpu| gpu.memory_limit.is_some());
+        if let Some(flags) = ioctl.uvm_flags().filter(|_| limited) {
+            flags.set(flags.get() | abi::uvm::DISABLE_HMM);
+        }
+        ioctl.send(self.kernel)
+    }
+}
+
+impl Task for Limiter {
+    fn run(&self) -> ! {
+        self.gate.run(&self.account)
+    }
+}

@@ -1,0 +1,9 @@
+//! What this process holds on its cards.
+
+mod blocks;
+mod managed;
+mod objects;
+
+pub use blocks::Blocks;
+pub use managed::{Cards, Managed, Range};
+pub use objects::{BlockId, Kind, Objects};

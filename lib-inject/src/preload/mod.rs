@@ -1,0 +1,172 @@
+//! The functions that the library exports in the C library's stead.
+//!
+//! Every process of the container calls these, so each first decides, with no lock and no allocation, whether the
+//! call is the driver's business. If not, it goes straight on to the next interposer.
+
+mod next;
+mod per_process;
+mod runtime;
+
+use alloc::format;
+use core::ffi::{CStr, c_char, c_int, c_ulong, c_void};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
+
+use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED};
+use syscalls::Errno;
+
+use crate::driver::CONTROL_NODE;
+use crate::sys::{self, Fd, Mutex};
+use crate::{Ioctl, Kernel, Limiter};
+use next::{Mapping, returning};
+use per_process::PerProcess;
+
+const UVM_NODE: &CStr = c"/dev/nvidia-uvm";
+const USUAL_FOLDER: &str = "/dev/gpuslice";
+const NVIDIA_MAJOR: u64 = 195;
+const KERNEL: Kernel = Kernel(next::ioctl);
+/// Managed memory comes and goes in steps of this size. A smaller unmap is not looked at, and so credits nothing.
+const MANAGED_STEP: usize = 2 << 20;
+
+static LIMITER: PerProcess<Mutex<Option<&'static Limiter>>> = PerProcess::new();
+static COMPLAINED: AtomicBool = AtomicBool::new(false);
+/// The major number of the driver's nodes, or zero before it is known.
+static MAJOR: AtomicU64 = AtomicU64::new(0);
+/// The UVM device's number, or zero before the program has initialised it.
+static UVM: AtomicU64 = AtomicU64::new(0);
+
+/// # Safety
+/// As for the C library's `ioctl`. That is variadic, but a third argument travels in the same register either way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller's promise.
+    let call = unsafe { Ioctl::new(fd, request, argument) };
+    returning(-1, || {
+        let for_driver =
+            call.has_nvidias_letter() && is_driver_node(Fd(fd)) || call.initialises_uvm() && note_uvm(Fd(fd));
+        if for_driver { limiter().ok_or(Errno::EPERM)?.ioctl(&call) } else { call.send(KERNEL) }
+    })
+}
+
+/// # Safety
+/// As for the C library's `mmap`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mmap(at: usize, length: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> u64 {
+    // SAFETY: the caller's promise.
+    map(at, length, flags, fd, || unsafe { next::mmap(Mapping::Plain, at, length, access, flags, fd, offset) })
+}
+
+/// # Safety
+/// As for the C library's `mmap64`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mmap64(at: usize, length: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> u64 {
+    // SAFETY: the caller's promise.
+    map(at, length, flags, fd, || unsafe { next::mmap(Mapping::Large, at, length, access, flags, fd, offset) })
+}
+
+/// # Safety
+/// As for the C library's `munmap`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn munmap(at: usize, length: usize) -> c_int {
+    // SAFETY: the caller's promise.
+    returning(-1, || unmap(at, length, || unsafe { next::munmap(at, length) }))
+}
+
+fn map(at: usize, length: usize, flags: c_int, fd: c_int, call: impl FnOnce() -> Result<u64, Errno>) -> u64 {
+    let (flags, uvm) = (flags.cast_unsigned(), UVM.load(Relaxed));
+    returning(u64::MAX, || {
+        if uvm != 0 && flags & MAP_ANONYMOUS == 0 && device_of(Fd(fd)) == Some(uvm) {
+            limiter().ok_or(Errno::EPERM)?.map_managed(length as u64, call)
+        } else if flags & MAP_FIXED != 0 {
+            unmap(at, length, call)
+        } else {
+            call()
+        }
+    })
+}
+
+fn unmap<T>(at: usize, length: usize, call: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
+    let may_be_managed = length >= MANAGED_STEP && UVM.load(Relaxed) != 0;
+    match may_be_managed.then(opened_limiter).flatten() {
+        Some(limiter) => limiter.unmap(at as u64, length as u64, call),
+        None => call(),
+    }
+}
+
+fn device_of(fd: Fd) -> Option<u64> {
+    fd.identity().ok()?.device
+}
+
+fn is_driver_node(fd: Fd) -> bool {
+    let major = |device: u64| device >> 8 & 0xfff;
+    if MAJOR.load(Relaxed) == 0 {
+        let node = sys::identity_of(CONTROL_NODE).ok().and_then(|node| node.device);
+        MAJOR.store(node.map_or(NVIDIA_MAJOR, major), Relaxed);
+    }
+    device_of(fd).map(major) == Some(MAJOR.load(Relaxed))
+}
+
+/// UVM's major number is not fixed. Where its node cannot be seen, any device that gets its first request counts.
+fn note_uvm(fd: Fd) -> bool {
+    let node = sys::identity_of(UVM_NODE).ok().and_then(|node| node.device);
+    let device = device_of(fd).filter(|&device| node.is_none_or(|node| node == device));
+    device.inspect(|&device| UVM.store(device, Relaxed)).is_some()
+}
+
+fn opened_limiter() -> Option<&'static Limiter> {
+    *LIMITER.existing()?.lock()
+}
+
+/// This process's limiter. If the slice cannot be opened, there is none, and no GPU either.
+fn limiter() -> Option<&'static Limiter> {
+    opened_limiter().or_else(|| {
+        // Outside the lock: it waits for the loader's, whose holder may be unmapping.
+        let folder = own_folder();
+        let mut limiter = LIMITER.get(Mutex::default)?.lock();
+        if limiter.is_none() {
+            match Limiter::open(folder, KERNEL) {
+                Ok(opened) => *limiter = Some(alloc::boxed::Box::leak(opened.into())),
+                Err(_) if COMPLAINED.swap(true, Relaxed) => {}
+                Err(error) => {
+                    sys::write_line(
+                        Fd::STDERR,
+                        &format!("gpuslice: refused the GPU: {error}; restart the container\n"),
+                    );
+                }
+            }
+        }
+        *limiter
+    })
+}
+
+/// The folder that this library was loaded from, which also holds the policy and the ledger.
+fn own_folder() -> &'static str {
+    type Dladdr = unsafe extern "C" fn(*const c_void, *mut [*const c_char; 4]) -> c_int;
+    let mut info = [core::ptr::null(); 4];
+    // SAFETY: `dladdr` fills four pointers, of which the first is the path of this library, which is never unloaded.
+    let path = unsafe {
+        sys::libc::symbol(sys::libc::DEFAULT, c"dladdr")
+            .map(|dladdr| core::mem::transmute::<core::ptr::NonNull<c_void>, Dladdr>(dladdr))
+            .filter(|dladdr| dladdr((&raw const MAJOR).cast(), &raw mut info) != 0 && !info[0].is_null())
+            .map(|_| CStr::from_ptr(info[0]))
+    };
+    path.and_then(|path| path.to_str().ok()?.rsplit_once('/')).map_or(USUAL_FOLDER, |(folder, _)| folder)
+}
+
+extern "C" fn at_load() {
+    next::find();
+}
+
+extern "C" fn at_exit() {
+    if let Some(limiter) = opened_limiter() {
+        limiter.leave();
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;

@@ -1,0 +1,113 @@
+//! The slice that this process belongs to: its policy, kept current, and its ledger.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::sync::Arc;
+use core::fmt;
+use core::sync::atomic::AtomicU64;
+
+use gpuslice_region::ledger::{self, Ledger};
+use gpuslice_region::{GpuPolicy, LEDGER_FILE, LogLevel, POLICY_FILE, Policy, policy_file};
+use linux_raw_sys::general::{O_RDONLY, O_RDWR};
+use syscalls::Errno;
+
+use crate::log::{self, Throttle};
+use crate::sys::{File, Futex, Mutex};
+
+type Mapped = &'static [AtomicU64];
+
+pub struct Slice {
+    pub ledger: Ledger<Mapped>,
+    pub ledger_path: String,
+    policy_words: Mapped,
+    /// The policy as last read, with its sequence number.
+    policy: Mutex<(u64, Arc<Policy>)>,
+    errors: Throttle,
+}
+
+/// Why the slice cannot be opened. The process then gets no GPU.
+#[derive(Debug)]
+pub enum OpenError {
+    File(String, Errno),
+    Policy(String, policy_file::Error),
+    Ledger(String),
+}
+
+impl fmt::Display for OpenError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path, Errno::ENODATA) => write!(f, "{path} is damaged: it is too short"),
+            Self::File(path, errno) => write!(f, "cannot open {path}: {}", errno.description().unwrap_or("failed")),
+            Self::Policy(path, error) => write!(f, "{path}: {error}"),
+            Self::Ledger(path) => write!(f, "{path}: the ledger is damaged"),
+        }
+    }
+}
+
+impl Slice {
+    pub fn open(folder: &str) -> Result<Self, OpenError> {
+        let map = |path: &str, flags, size| {
+            let words = File::open(path, flags).and_then(|file| file.map(size, flags == O_RDWR));
+            words.map_err(|errno| OpenError::File(path.into(), errno))
+        };
+        let policy_path = format!("{folder}/{POLICY_FILE}");
+        let policy_words = map(&policy_path, O_RDONLY, policy_file::SIZE)?;
+        let (sequence, policy) =
+            policy_file::read(&policy_words).map_err(|error| OpenError::Policy(policy_path, error))?;
+        let ledger_path = format!("{folder}/{LEDGER_FILE}");
+        let Some(ledger) = Ledger::open(map(&ledger_path, O_RDWR, ledger::SIZE)?) else {
+            return Err(OpenError::Ledger(ledger_path));
+        };
+        describe(&policy);
+        let policy = Mutex::new((sequence, Arc::new(policy)));
+        Ok(Self { ledger, ledger_path, policy_words, policy, errors: Throttle::default() })
+    }
+
+    /// The policy in force. If the host publishes one that cannot be read, the last good one stays.
+    pub fn policy(&self) -> Arc<Policy> {
+        let mut current = self.policy.lock();
+        if current.0 != self.sequence()
+            && let Ok((sequence, policy)) = policy_file::read(&self.policy_words)
+        {
+            describe(&policy);
+            *current = (sequence, Arc::new(policy));
+        }
+        current.1.clone()
+    }
+
+    /// The limits on the card at this position of the policy.
+    pub fn gpu(&self, gpu: usize) -> GpuPolicy {
+        let closed = GpuPolicy { memory_limit: Some(0), ..GpuPolicy::default() };
+        self.policy().gpus.get(gpu).copied().unwrap_or(closed)
+    }
+
+    pub fn sequence(&self) -> u64 {
+        policy_file::sequence(&self.policy_words)
+    }
+
+    /// What the gate's threads sleep on. The host rings it for a new policy, and a process for a new context.
+    pub fn bell(&self) -> Futex<'static> {
+        Futex::low_half(&self.policy_words[policy_file::SEQUENCE_OFFSET / 8])
+    }
+
+    pub fn log(&self, level: LogLevel, message: fmt::Arguments) {
+        log::write(&self.policy(), level, message);
+    }
+
+    /// Says why the GPU is refused.
+    pub fn error(&self, message: fmt::Arguments) {
+        self.errors.write(&self.policy(), LogLevel::Error, message);
+    }
+}
+
+fn describe(policy: &Policy) {
+    if policy.log_level < LogLevel::Info {
+        return;
+    }
+    for gpu in &policy.gpus {
+        let memory = gpu.memory_limit.map_or("no limit".into(), |bytes| format!("{}", log::Size(bytes)));
+        let compute = gpu.window.map_or("no cap".into(), |window| format!("{}%", window.length_percent));
+        let (index, uuid) = (gpu.nvml_index, gpu.uuid);
+        log::write(policy, LogLevel::Info, format_args!("GPU {index} ({uuid}): memory {memory}, compute {compute}"));
+    }
+}

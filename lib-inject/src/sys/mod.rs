@@ -1,0 +1,96 @@
+//! The system calls that the limiter makes for itself, behind safe functions.
+//!
+//! They are raw, so they touch no `errno`, are no cancellation points, and reach no other interposer.
+
+mod file;
+pub mod libc;
+mod mutex;
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use linux_raw_sys::general::{
+    CLOCK_MONOTONIC, FUTEX_BITSET_MATCH_ANY, FUTEX_WAIT_BITSET, FUTEX_WAKE, GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK,
+    SIGPIPE, timespec,
+};
+use syscalls::{Errno, Sysno, syscall};
+
+pub use file::{Fd, File, Lock, identity_of};
+pub use mutex::Mutex;
+
+const NS_PER_S: u64 = 1_000_000_000;
+
+pub fn pid() -> u32 {
+    // SAFETY: takes no argument.
+    let pid = unsafe { syscall!(Sysno::getpid) };
+    pid.ok().and_then(|pid| pid.try_into().ok()).unwrap_or(0)
+}
+
+/// The monotonic clock in nanoseconds. Containers share it, so their windows line up with no talk between them.
+pub fn now() -> u64 {
+    let mut time = timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the kernel writes one timespec.
+    let _ = unsafe { syscall!(Sysno::clock_gettime, CLOCK_MONOTONIC, &raw mut time) };
+    time.tv_sec.cast_unsigned() * NS_PER_S + time.tv_nsec.cast_unsigned()
+}
+
+/// A number that no other process is likely to pick. It is no secret.
+pub fn random() -> u64 {
+    let mut value = now().rotate_left(32) ^ u64::from(pid());
+    // SAFETY: the kernel writes at most eight bytes. If it writes none, the value above serves.
+    let _ = unsafe { syscall!(Sysno::getrandom, &raw mut value, 8, GRND_NONBLOCK) };
+    value
+}
+
+/// A word that threads of any process can sleep on.
+#[derive(Clone, Copy)]
+pub struct Futex<'a>(&'a AtomicU32);
+
+impl<'a> Futex<'a> {
+    /// The low half of a word, which only the kernel then reads at that width.
+    pub fn low_half(word: &'a AtomicU64) -> Self {
+        // SAFETY: in bounds and aligned; this machine is little-endian.
+        Self(unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) })
+    }
+
+    /// Sleeps while the word holds `seen`, until woken or until the monotonic time `deadline`.
+    pub fn wait(self, seen: u64, deadline: Option<u64>) {
+        let time = deadline
+            .map(|ns| timespec { tv_sec: (ns / NS_PER_S).cast_signed(), tv_nsec: (ns % NS_PER_S).cast_signed() });
+        let time = time.as_ref().map_or(core::ptr::null(), core::ptr::from_ref);
+        let seen = seen & u64::from(u32::MAX);
+        #[allow(clippy::cast_possible_truncation, reason = "the macro casts each argument to a register")]
+        // SAFETY: the kernel only reads the word and the timespec.
+        let _ = unsafe {
+            syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAIT_BITSET, seen, time, 0, FUTEX_BITSET_MATCH_ANY)
+        };
+    }
+
+    pub fn wake(self, sleepers: u32) {
+        // SAFETY: the kernel uses the address only as a key.
+        let _ = unsafe { syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAKE, sleepers) };
+    }
+}
+
+/// Runs `work` with the signals in `mask` blocked for this thread.
+fn with_signals_blocked<T>(mask: u64, work: impl FnOnce() -> T) -> T {
+    let mut before = 0u64;
+    // SAFETY: both sets are eight bytes, as the last argument says.
+    let _ = unsafe { syscall!(Sysno::rt_sigprocmask, SIG_BLOCK, &raw const mask, &raw mut before, 8) };
+    let result = work();
+    // SAFETY: as above.
+    let _ = unsafe { syscall!(Sysno::rt_sigprocmask, SIG_SETMASK, &raw const before, 0, 8) };
+    result
+}
+
+/// Writes one line of the log. A reader that has gone must not kill the program with SIGPIPE.
+pub fn write_line(fd: Fd, line: &str) {
+    let pipe = 1u64 << (SIGPIPE - 1);
+    with_signals_blocked(pipe, || {
+        // SAFETY: the kernel reads the line's bytes.
+        if unsafe { syscall!(Sysno::write, fd.raw(), line.as_ptr(), line.len()) } == Err(Errno::EPIPE) {
+            let at_once = timespec { tv_sec: 0, tv_nsec: 0 };
+            // SAFETY: the kernel reads an eight-byte set and a timespec.
+            let _ = unsafe { syscall!(Sysno::rt_sigtimedwait, &raw const pipe, 0, &raw const at_once, 8) };
+        }
+    });
+}
