@@ -19,7 +19,7 @@ pytestmark = pytest.mark.simulated("a real card keeps no account of each process
 MARGIN = 7
 SETTLE_SECONDS = 1
 WINDOW_SECONDS = 2
-WINDOWS = 10
+WINDOWS = 15
 
 
 @pytest.fixture
@@ -133,16 +133,18 @@ def test_each_card_has_a_cap_of_its_own(new_machine):
     assert [process["times_closed"] for process in machine.account()["cards"][1]["processes"]] == [0]
 
 
-def test_a_tenant_under_its_cap_is_never_held_back(machine):
+@pytest.mark.parametrize("version", ["535.230.02", "550.163.01", "580.178.04"])
+def test_a_tenant_under_its_cap_is_never_held_back(new_machine, version):
+    machine = new_machine("--cards", "16Gi", "--driver-version", version)
     tenant = start(machine, compute=50)
     served = tenant.do("requests", 3 * MILLISECOND, 17 * MILLISECOND, now() + 3 * SECOND)
     assert served["ends"]
     assert card(machine)["processes"][0]["times_closed"] == 0
 
 
-@pytest.mark.parametrize("fault", [("--nvml", "host-only"), ("--nvml", "no-utilization"), ("--nvml-pids", "host")])
+@pytest.mark.parametrize("fault", ["--nvml=host-only", "--nvml=no-utilization", "--nvml-pids=host"])
 def test_a_cap_holds_when_nvml_is_no_help(new_machine, fault):
-    machine = new_machine("--cards", "16Gi", *fault)
+    machine = new_machine("--cards", "16Gi", fault)
     assert_shares(machine, {busy(start(machine, compute=25)): 25})
 
 

@@ -92,6 +92,19 @@ def test_a_process_stopped_in_a_request_holds_up_nobody(machine):
     assert card(machine)["memory_used_bytes"] == 2 * CONTEXT
 
 
+def test_a_forked_child_keeps_its_dead_parents_memory(machine):
+    parent = machine.outside().spawn().with_context()
+    child = parent.fork()
+    # Stopped, it does not end with its parent's pipe.
+    os.kill(child.pid, signal.SIGSTOP)
+    try:
+        parent.kill()
+        assert card(machine)["memory_used_bytes"] == CONTEXT
+    finally:
+        os.kill(child.pid, signal.SIGKILL)
+    eventually(lambda: card(machine)["memory_used_bytes"] == 0, "the card is empty")
+
+
 def test_exported_memory_lasts_until_its_last_reference(machine):
     parent = machine.outside().with_context()
     exported = parent.do("take", "exported", GiB)

@@ -22,24 +22,14 @@ const TIME_SLICE_US: u64 = 2048;
 thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
 
 /// An object that is freed with all that is below it, in one request.
-pub struct Subtree {
+struct Subtree {
     parent: Handle,
-    pub handle: Handle,
+    handle: Handle,
 }
 
 impl Subtree {
     fn new<T: Plain>(parent: Handle, class: u32, params: &mut T) -> Result<Self> {
         Ok(Self { parent, handle: driver()?.client.alloc(parent, class, params).map_err(from_status)? })
-    }
-
-    fn channel_group(device: &Device, engine: u32, channels: usize) -> Result<Self> {
-        let mut params = GroupParams { engine, ..GroupParams::zeroed() };
-        let group = Self::new(device.device, class::CHANNEL_GROUP, &mut params)?;
-        for _ in 0..channels {
-            let mut params = ChannelParams { engine, ..ChannelParams::zeroed() };
-            driver()?.client.alloc(group.handle, class::CHANNEL, &mut params).map_err(from_status)?;
-        }
-        Ok(group)
     }
 }
 
@@ -51,17 +41,39 @@ impl Drop for Subtree {
     }
 }
 
+/// The channels are freed one by one, and then the group.
+pub struct ChannelGroup {
+    _channels: Vec<Subtree>,
+    group: Subtree,
+}
+
+impl ChannelGroup {
+    fn new(device: &Device, engine: u32, channels: usize) -> Result<Self> {
+        let mut params = GroupParams { engine, ..GroupParams::zeroed() };
+        let group = Subtree::new(device.device, class::CHANNEL_GROUP, &mut params)?;
+        let channel = |_| Subtree::new(group.handle, class::CHANNEL, &mut ChannelParams { engine, ..Plain::zeroed() });
+        let channels = (0..channels).map(channel).collect::<Result<_>>()?;
+        let mut params = ScheduleGroup { enable: 1, ..ScheduleGroup::zeroed() };
+        driver()?.client.control(group.handle, command::SCHEDULE_GROUP, &mut params).map_err(from_status)?;
+        Ok(Self { _channels: channels, group })
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.group.handle
+    }
+}
+
 pub struct Context {
     pub ordinal: i32,
     pub device: Device,
-    pub compute: Subtree,
+    pub compute: ChannelGroup,
     /// All the work that was ever queued.
     pub submitted_ns: u64,
     /// Where the next small block goes.
     pub chunk: Option<Chunk>,
     stack_limit: u64,
     stack: Option<Physical>,
-    _copy: Subtree,
+    _copy: Vec<ChannelGroup>,
     _semaphores: Managed,
     _buffers: Subtree,
 }
@@ -76,24 +88,24 @@ impl Context {
         // The buffers get a parent of their own, so that their end is seen only as the parent's.
         let buffers = Subtree::new(device.device, class::SUBDEVICE, &mut SubdeviceParams::zeroed())?;
         for mib in BUFFERS_MIB {
-            memory_object(buffers.handle, class::VIDEO_MEMORY, 0, mib * MIB)?;
+            memory_object(buffers.handle, class::VIDEO_MEMORY, ATTR_VIDEO, mib * MIB)?;
         }
-        let compute = Subtree::channel_group(&device, ENGINE_COMPUTE, 8)?;
-        // A context works where this control is denied.
-        let mut slice = TimeSlice { microseconds: TIME_SLICE_US };
-        let _ = driver()?.client.control(compute.handle, command::SET_TIME_SLICE, &mut slice);
-        Ok(Self {
+        let context = Self {
             ordinal,
             device,
-            compute,
+            compute: ChannelGroup::new(&device, ENGINE_COMPUTE, 8)?,
             submitted_ns: 0,
             chunk: None,
             stack_limit: DEFAULT_STACK,
-            _copy: Subtree::channel_group(&device, ENGINE_COPY, 4)?,
+            _copy: (0..3).map(|number| ChannelGroup::new(&device, ENGINE_COPY + number, 4)).collect::<Result<_>>()?,
             _semaphores: Managed::map(PAGE)?,
             stack: Some(stack(device, DEFAULT_STACK)?),
             _buffers: buffers,
-        })
+        };
+        // A context works where this control is denied.
+        let mut slice = TimeSlice { microseconds: TIME_SLICE_US };
+        let _ = driver()?.client.control(context.compute.handle(), command::SET_TIME_SLICE, &mut slice);
+        Ok(context)
     }
 }
 

@@ -68,9 +68,16 @@ impl Managed {
         let (flags, protection) = (i64::from(ANONYMOUS | libc::MAP_FIXED), i64::from(READ_WRITE));
         // SAFETY: the range is ours.
         unsafe { libc::syscall(libc::SYS_mmap, range.address, range.size, protection, flags, -1i64, 0i64) };
-        let mut request = UvmRange { base: range.address, length: range.size, status: 0 };
-        // SAFETY: the request has this layout and holds no pointer. The real library ignores its status too.
-        let _ = unsafe { client::ioctl(uvm, uvm::VALIDATE_RANGE, &mut request) };
+        let send = |number| {
+            let mut request = UvmRange { base: range.address, length: range.size, status: 0 };
+            // SAFETY: both requests have this layout, which holds no pointer.
+            unsafe { client::ioctl(uvm, number, &mut request) }.is_ok() && request.status == 0
+        };
+        // The real library ignores a refusal of the first, and has this code for one of the second.
+        send(uvm::VALIDATE_RANGE);
+        if !send(uvm::DISABLE_READ_DUPLICATION) {
+            return Err(error::ALREADY_MAPPED);
+        }
         Ok(Self { range, resident_on: None })
     }
 

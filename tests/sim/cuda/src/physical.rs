@@ -1,7 +1,7 @@
 //! Memory objects of the kernel's, each freed with its last user.
 
 use gpuslice_sim_kernel::PAGE;
-use gpuslice_sim_kernel::abi::{ATTR_LOCATION_HOST, Contents, Handle, MemoryParams, Plain, class, touch};
+use gpuslice_sim_kernel::abi::{ATTR_LOCATION_HOST, ATTR_VIDEO, Contents, Handle, MemoryParams, Plain, class, touch};
 use gpuslice_sim_kernel::client::Device;
 
 use crate::{Result, driver, error, from_status};
@@ -25,15 +25,20 @@ pub fn memory_object(parent: Handle, class: u32, attr: u32, size: u64) -> Result
 }
 
 impl Physical {
+    /// The size goes to the kernel as it is, and the kernel rounds it up.
     pub fn on_card(device: Device, size: u64) -> Result<Self> {
-        let size = whole_pages(size)?;
-        Ok(Self { device, handle: memory_object(device.device, class::VIDEO_MEMORY, 0, size)?, size })
+        let rounded = whole_pages(size)?;
+        Ok(Self { device, handle: memory_object(device.device, class::VIDEO_MEMORY, ATTR_VIDEO, size)?, size: rounded })
     }
 
     /// The same, by the older request.
     pub fn from_heap(device: Device, size: u64) -> Result<Self> {
         let size = whole_pages(size)?;
-        Ok(Self { device, handle: driver()?.client.heap_alloc(device.device, size, 0).map_err(from_status)?, size })
+        Ok(Self {
+            device,
+            handle: driver()?.client.heap_alloc(device.device, size, ATTR_VIDEO).map_err(from_status)?,
+            size,
+        })
     }
 
     pub fn on_host(device: Device, size: u64) -> Result<Self> {

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
 
-use gpuslice_sim_kernel::abi::{ExportInfo, ExportObjects, Handle, ImportObjects, Plain, ShareObject, command};
+use gpuslice_sim_kernel::abi::{ExportInfo, ExportObjects, Handle, ImportObjects, Plain, command};
 use gpuslice_sim_kernel::client::Device;
 use gpuslice_sim_kernel::{Out, c_api};
 
@@ -70,8 +70,7 @@ c_api! {
             Backing::Whole(memory) => memory,
             _ => return Err(error::INVALID_VALUE),
         };
-        let mut params = ShareObject { object: memory.handle, ..ShareObject::zeroed() };
-        client.control(client.handle, command::SHARE_OBJECT, &mut params).map_err(from_status)?;
+        client.share(memory.handle).map_err(from_status)?;
         let (object, size, instance) = (memory.handle, memory.size, memory.device.card.minor);
         put(handle, IpcHandle { client: client.handle, object, size, instance, unused: [0; 11] })
     }

@@ -10,6 +10,7 @@ pub mod escape {
     pub const CONTROL: u8 = 0x2a;
     pub const ALLOC: u8 = 0x2b;
     pub const DUP_OBJECT: u8 = 0x34;
+    pub const SHARE: u8 = 0x35;
     pub const VID_HEAP_CONTROL: u8 = 0x4a;
 }
 
@@ -40,7 +41,6 @@ pub mod class {
 }
 
 pub mod command {
-    pub const SHARE_OBJECT: u32 = 0xd06;
     pub const EXPORT_OBJECT_TO_FD: u32 = 0x3d05;
     pub const IMPORT_OBJECT_FROM_FD: u32 = 0x3d06;
     pub const GET_EXPORT_INFO: u32 = 0x3d08;
@@ -50,6 +50,8 @@ pub mod command {
     pub const DISABLE_CHANNELS: u32 = 0x2080_110b;
     pub const MEMORY_INFO: u32 = 0x2080_1301;
     pub const MEMORY_INFO_V2: u32 = 0x2080_1303;
+    pub const UTILIZATION_SAMPLES: u32 = 0x2080_2096;
+    pub const SCHEDULE_GROUP: u32 = 0xa06c_0101;
     pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
     pub const GET_TIME_SLICE: u32 = 0xa06c_0104;
 }
@@ -76,6 +78,7 @@ pub mod figure {
 /// Requests to `/dev/nvidia-uvm`, whose numbers carry no type or size.
 pub mod uvm {
     pub const INITIALIZE: u64 = 0x3000_0001;
+    pub const DISABLE_READ_DUPLICATION: u64 = 45;
     pub const VALIDATE_RANGE: u64 = 72;
 }
 
@@ -84,6 +87,8 @@ pub const ENGINE_COPY: u32 = 9;
 pub const HEAP_ALLOCATE: u32 = 2;
 pub const HEAP_FREE: u32 = 3;
 pub const FLAG_VIRTUAL: u32 = 0x8_0000;
+/// What libcuda asks for in video memory.
+pub const ATTR_VIDEO: u32 = 0x1180_0000;
 pub const ATTR_LOCATION_MASK: u32 = 3 << 25;
 pub const ATTR_LOCATION_HOST: u32 = 1 << 25;
 pub const IMPORTED_VIDEO_MEMORY: u8 = 1;
@@ -161,8 +166,10 @@ layouts! {
     }
     /// `NVA06C_CTRL_TIMESLICE_PARAMS`
     TimeSlice = 8 { microseconds: u64 }
-    /// `NV0000_CTRL_CLIENT_SHARE_OBJECT_PARAMS`
-    ShareObject = 16 { object: Handle, policy: [u32; 3] }
+    /// `NVOS57_PARAMETERS`
+    Share = 24 { client: Handle, object: Handle, policy: [u32; 3], status: Status }
+    /// `NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS`
+    ScheduleGroup = 3 { enable: u8, rest: [u8; 2] }
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS`
     ExportObject = 24 { kind: u32, device: Handle, parent: Handle, object: Handle, fd: i32, flags: u32 }
     /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS`
@@ -183,7 +190,7 @@ layouts! {
     Migration = 16 { arriving: u64, leaving: u64 }
     /// `UVM_INITIALIZE_PARAMS`
     UvmInitialize = 16 { flags: u64, status: Status }
-    /// `UVM_VALIDATE_VA_RANGE_PARAMS`
+    /// `UVM_VALIDATE_VA_RANGE_PARAMS` and `UVM_DISABLE_READ_DUPLICATION_PARAMS`
     UvmRange = 24 { base: u64, length: u64, status: Status }
 }
 

@@ -137,9 +137,9 @@ impl Machine {
         self.processes().map(|slot| own(&slot.cards[card.index])).chain(shared).sum()
     }
 
-    /// NVML's figure for a process: what it allocated and still has a handle to.
+    /// NVML's figure for a process: all that it has a handle to, shared or not.
     pub fn used_by(&self, slot: &Slot, card: &Card) -> u64 {
-        let shared = self.shared().filter(|memory| memory.card() == card.index && memory.owner() == slot.ticket());
+        let shared = self.shared().filter(|memory| memory.card() == card.index && memory.is_held_by(slot.ticket()));
         slot.cards[card.index].private.load(SeqCst) + shared.map(|memory| memory.bytes()).sum::<u64>()
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::abi::{DisableChannels, Handle, Status, Work, status};
+use crate::account::Ticket;
 use crate::machine::Card;
 use crate::monotonic_ns;
 use crate::objects::{Kind, Objects, Place};
@@ -106,6 +107,12 @@ impl Objects {
             self.change_queue(&card, client, handle, |queue| queue.weight = weight);
         }
         if closed && !before.closed {
+            let ticket = self.slot.ticket();
+            self.machine.change_schedule(&card, ticket, |schedule| {
+                if schedule.resident == ticket {
+                    schedule.resident = Ticket(0);
+                }
+            });
             usage.times_closed.fetch_add(1, SeqCst);
             usage.closed_contexts.fetch_add(1, SeqCst);
         } else if before.closed && !closed {

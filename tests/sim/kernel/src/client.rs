@@ -136,6 +136,13 @@ impl Client {
         })
     }
 
+    /// Lets other processes duplicate an object.
+    pub fn share(&self, object: Handle) -> Result<(), Status> {
+        let mut request = Share { client: self.handle, object, ..Share::zeroed() };
+        self.send(escape::SHARE, &mut request)?;
+        check(request.status)
+    }
+
     pub fn free(&self, parent: Handle, handle: Handle) {
         let mut request = Free { client: self.handle, parent, handle, status: 0 };
         if self.send(escape::FREE, &mut request).and(check(request.status)).is_ok() {

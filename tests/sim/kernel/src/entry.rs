@@ -71,6 +71,12 @@ impl Params {
         self.get_unsized()
     }
 
+    fn bytes<'a>(self) -> Result<&'a mut [u8], Status> {
+        let bytes = std::ptr::slice_from_raw_parts_mut(self.address as *mut u8, self.size as usize);
+        // SAFETY: the caller of `ioctl` lends this memory for the call.
+        unsafe { bytes.as_mut() }.ok_or(status::INVALID_ARGUMENT)
+    }
+
     /// For allocations, where the class decides the layout and libcuda gives no size.
     fn get_unsized<'a, T: Plain>(self) -> Result<&'a mut T, Status> {
         // SAFETY: the caller of `ioctl` lends this memory for the call, and any bytes are a `T`.
@@ -97,6 +103,10 @@ fn dispatch(objects: &mut Objects, escape: u8, argument: Params) -> Result<(), S
         escape::DUP_OBJECT => {
             let request: &mut Duplicate = argument.get()?;
             request.status = code(objects.duplicate(request).map(|handle| request.handle = handle));
+        }
+        escape::SHARE => {
+            let Share { client, object, status, .. } = argument.get()?;
+            *status = code(objects.share(*client, *object).map(|memory| memory.publish(*client, *object)));
         }
         escape::VID_HEAP_CONTROL => {
             let request: &mut Heap = argument.get()?;
@@ -176,6 +186,8 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
         (command::SET_TIME_SLICE, Kind::Group(_) | Kind::Other) => {
             objects.set_time_slice(client, object, params.get::<TimeSlice>()?.microseconds)?;
         }
+        (command::SCHEDULE_GROUP, Kind::Group(_) | Kind::Other) => _ = params.get::<ScheduleGroup>()?,
+        (command::UTILIZATION_SAMPLES, Kind::Subdevice) => machine.write_samples(&card?, params.bytes()?)?,
         (command::GET_TIME_SLICE, _) => params.get::<TimeSlice>()?.microseconds = objects.time_slice(client, object)?,
         (touch::WORK, _) => objects.work(client, object, params.get()?)?,
         (touch::CONTENTS, _) => objects.contents(client, object, params.get()?)?,
@@ -220,10 +232,6 @@ fn client_control(objects: &mut Objects, client: Handle, command: u32, params: P
             info.metadata[..8].copy_from_slice(&memory.bytes().to_le_bytes());
             Ok(())
         }
-        command::SHARE_OBJECT => {
-            let object = params.get::<ShareObject>()?.object;
-            objects.share(client, object).map(|memory| memory.publish(client, object))
-        }
         _ => Err(status::NOT_SUPPORTED),
     }
 }
@@ -237,7 +245,8 @@ fn uuid(card: &Card, params: &mut UuidParams) {
 
 fn fill_figure(figure: &mut MemoryFigure, card: &Card, used: u64) {
     let bytes = match figure.index {
-        figure::RAM_SIZE | figure::TOTAL_RAM_SIZE | figure::HEAP_SIZE | figure::USABLE_RAM_SIZE => card.memory,
+        figure::RAM_SIZE | figure::TOTAL_RAM_SIZE => card.memory + card.reserved,
+        figure::HEAP_SIZE | figure::USABLE_RAM_SIZE => card.memory,
         figure::HEAP_FREE => card.memory.saturating_sub(used),
         _ => 0,
     };

@@ -14,6 +14,7 @@ mod memory;
 mod objects;
 pub mod pids;
 mod process;
+pub mod samples;
 pub mod schedule;
 mod sharing;
 mod sys;

@@ -43,7 +43,10 @@ pub mod card_quirk {
 #[derive(Clone, Copy, Default)]
 pub struct Card {
     pub uuid: [u8; 16],
+    /// What programs can have.
     pub memory: u64,
+    /// What the driver keeps beyond that, which only NVML's total includes.
+    pub reserved: u64,
     /// The card's place on the PCI bus, which is its NVML index on the host.
     pub index: usize,
     /// The N of `/dev/nvidiaN`, and the device instance in requests.
@@ -89,6 +92,7 @@ struct State {
     account: Account,
     timelines: Timelines,
     opens_to_fail: AtomicU64,
+    wall_clock_offset: AtomicU64,
 }
 
 pub struct Machine {
@@ -176,9 +180,21 @@ impl Machine {
         self.state.description.quirks & quirk != 0
     }
 
+    pub(crate) fn driver_branch(&self) -> u32 {
+        self.driver_version().split('.').next().and_then(|branch| branch.parse().ok()).unwrap_or(u32::MAX)
+    }
+
+    pub(crate) fn reports_host_pids(&self) -> bool {
+        self.has(quirk::NVML_HOST_PIDS) || self.driver_branch() < 570
+    }
+
     /// How many of the next requests to open channels will fail.
     pub fn opens_to_fail(&self) -> &'static AtomicU64 {
         &self.state.opens_to_fail
+    }
+
+    pub(crate) fn wall_clock_offset(&self) -> &'static AtomicU64 {
+        &self.state.wall_clock_offset
     }
 
     pub(crate) fn account(&self) -> &'static Account {
@@ -189,7 +205,7 @@ impl Machine {
         &self.state.timelines
     }
 
-    /// Opens the file that holds a slot's lock. None is kept open: programs close descriptors that are not theirs.
+    /// Opens the file that holds a slot's lock. It is opened each time: programs close descriptors that are not theirs.
     pub(crate) fn open_locks(&self, slot: usize) -> io::Result<File> {
         open_for_writing(&self.path.with_file_name(lock_file(slot)))
     }

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::account::Slot;
+use crate::machine::Machine;
 
 /// Above any real PID.
 const STAND_IN_PIDS: usize = 1 << 22;
@@ -31,6 +32,11 @@ impl View {
         Self { namespace: own_namespace(), nested: None }
     }
 
+    /// The PID that this machine's driver gives the caller for a process, if any.
+    pub fn reported_pid(&mut self, machine: &Machine, slot: &Slot) -> Option<u32> {
+        if machine.in_container() && machine.reports_host_pids() { Some(host_pid(slot)) } else { self.pid(slot) }
+    }
+
     /// The process's PID here, or none if it is outside this namespace.
     pub fn pid(&mut self, slot: &Slot) -> Option<u32> {
         let (namespace, pid) = (slot.pid_namespace.load(SeqCst), slot.pid.load(SeqCst));
@@ -48,7 +54,7 @@ impl View {
 
 /// What an older driver tells a container. Nothing in there can learn a host PID, so until the host has looked the
 /// process up, a number that is no PID stands in for it.
-pub fn host_pid(slot: &Slot) -> u32 {
+fn host_pid(slot: &Slot) -> u32 {
     outer_pid(slot).map_or(u32::try_from(STAND_IN_PIDS + slot.ticket().slot()).unwrap_or(u32::MAX), |(_, pid)| pid)
 }
 

@@ -25,8 +25,8 @@ pub struct Queue {
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub struct Sample {
     pub time_ns: u64,
-    /// How busy the whole card was since the sample before.
-    pub percent: u32,
+    /// How busy the whole card was since the sample before, in hundredths of a percent.
+    pub busy: u32,
     /// Who held the card at that instant.
     pub holder: Ticket,
 }
@@ -36,6 +36,8 @@ pub struct Schedule {
     pub time_ns: u64,
     pub busy_ns: u64,
     pub(crate) busy_at_sample_ns: u64,
+    /// The process whose work ended last. While the card is idle its context stays on it, until it is closed.
+    pub(crate) resident: Ticket,
     pub queues: Vec<Queue>,
     /// Oldest first.
     pub samples: Vec<Sample>,
@@ -72,6 +74,8 @@ impl Schedule {
             for queue in &mut self.queues {
                 queue.remaining_ns = queue.remaining_ns.saturating_sub(scale(step, queue.weight, total));
             }
+            let ended = self.queues.iter().find(|queue| queue.remaining_ns == 0);
+            self.resident = ended.map_or(Ticket(0), |queue| queue.process);
             self.queues.retain(|queue| queue.remaining_ns > 0);
             self.time_ns += step;
             self.busy_ns += step;
@@ -80,14 +84,13 @@ impl Schedule {
 
     fn take_sample(&mut self, number: u64) {
         let busy_ns = self.busy_ns - std::mem::replace(&mut self.busy_at_sample_ns, self.busy_ns);
-        let percent = (busy_ns.min(SAMPLE_PERIOD_NS) * 100 + SAMPLE_PERIOD_NS / 2) / SAMPLE_PERIOD_NS;
-        let percent = percent.try_into().unwrap_or(100);
+        let busy = (busy_ns.min(SAMPLE_PERIOD_NS) * 10_000 / SAMPLE_PERIOD_NS).try_into().unwrap_or(0);
         // Whose turn it is: steps of the golden ratio fall on each queue in proportion to its weight.
         let point = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let mut left = (point * self.total_weight()) >> 32;
         let has_turn = |queue: &&Queue| left.checked_sub(queue.weight).map(|rest| left = rest).is_none();
-        let holder = self.queues.iter().find(has_turn).map_or(Ticket(0), |queue| queue.process);
-        self.samples.push(Sample { time_ns: self.time_ns, percent, holder });
+        let holder = self.queues.iter().find(has_turn).map_or(self.resident, |queue| queue.process);
+        self.samples.push(Sample { time_ns: self.time_ns, busy, holder });
         self.samples.drain(..self.samples.len().saturating_sub(KEPT_SAMPLES));
     }
 
@@ -129,10 +132,17 @@ mod tests {
 
     #[test]
     fn closed_channels_do_no_work_and_own_no_sample() {
-        let mut card = schedule(&[(10 * MS, 0), (100 * MS, 2048)]);
+        let mut card = schedule(&[(10 * MS, 0)]);
         card.advance(SAMPLE_PERIOD_NS);
         assert_eq!(card.remaining_ns(Ticket(1)), 10 * MS);
-        assert_eq!(card.samples, [Sample { time_ns: SAMPLE_PERIOD_NS, percent: 50, holder: Ticket(0) }]);
+        assert_eq!(card.samples, [Sample { time_ns: SAMPLE_PERIOD_NS, busy: 0, holder: Ticket(0) }]);
+    }
+
+    #[test]
+    fn an_idle_context_that_ran_last_owns_the_sample() {
+        let mut card = schedule(&[(SAMPLE_PERIOD_NS / 2, 2048)]);
+        card.advance(SAMPLE_PERIOD_NS);
+        assert_eq!(card.samples, [Sample { time_ns: SAMPLE_PERIOD_NS, busy: 5000, holder: Ticket(1) }]);
     }
 
     #[test]
@@ -140,7 +150,7 @@ mod tests {
         let mut card = schedule(&[(u64::MAX, 3000), (u64::MAX, 1000)]);
         card.advance(1000 * SAMPLE_PERIOD_NS);
         assert_eq!(card.samples.len(), KEPT_SAMPLES);
-        assert!(card.samples.iter().all(|sample| sample.percent == 100));
+        assert!(card.samples.iter().all(|sample| sample.busy == 10_000));
         let first = card.samples.iter().filter(|sample| sample.holder == Ticket(1)).count();
         assert!((11..=13).contains(&first), "{first} of 16");
     }

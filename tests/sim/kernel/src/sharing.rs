@@ -30,7 +30,7 @@ pub(crate) struct Shared {
     name: AtomicU64,
     /// Which node's descriptors it was exported to. Each container has a node of its own.
     exported_on: AtomicU64,
-    /// The process behind each handle. The first place is only ever the owner's.
+    /// The process behind each handle.
     holders: [AtomicU64; MAX_HANDLES],
     pub contents: AtomicU8,
 }
@@ -62,8 +62,8 @@ impl Shared {
         self.bytes.load(SeqCst)
     }
 
-    pub fn owner(&self) -> Ticket {
-        Ticket(self.holders[0].load(SeqCst))
+    pub fn is_held_by(&self, process: Ticket) -> bool {
+        self.holders.iter().any(|holder| holder.load(SeqCst) == process.0)
     }
 
     pub fn publish(&self, client: Handle, handle: Handle) {
@@ -72,7 +72,7 @@ impl Shared {
 
     pub fn hold(&'static self, process: Ticket) -> Result<Hold, Status> {
         let take = |place: &usize| self.holders[*place].compare_exchange(0, process.0, SeqCst, SeqCst).is_ok();
-        Ok(Hold { memory: self, place: (1..MAX_HANDLES).find(take).ok_or(status::INSUFFICIENT_RESOURCES)? })
+        Ok(Hold { memory: self, place: (0..MAX_HANDLES).find(take).ok_or(status::INSUFFICIENT_RESOURCES)? })
     }
 
     pub fn export(&self, fd: RawFd) -> Result<(), Status> {
@@ -104,9 +104,9 @@ impl Machine {
         memory.bytes.store(bytes, SeqCst);
         memory.holders.iter().chain([&memory.name, &memory.exported_on]).for_each(|word| word.store(0, SeqCst));
         memory.holders[0].store(owner.0, SeqCst);
-        // The random bits keep machines apart, as all their locks are in one listing.
-        let random = u64::from_le_bytes(std::array::from_fn(|at| card.uuid[at])) >> 4;
-        memory.id.store((1 << 60) + random + table.lives.fetch_add(2, SeqCst), SeqCst);
+        // The random bits keep machines apart, as all their locks are in one listing. The limiter's begin at 2^32.
+        let random = u64::from(u32::from_le_bytes(std::array::from_fn(|at| card.uuid[at])));
+        memory.id.store((1 << 30) + (random + table.lives.fetch_add(2, SeqCst)) % (1 << 30), SeqCst);
         Ok(Hold { memory, place: 0 })
     }
 

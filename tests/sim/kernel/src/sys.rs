@@ -27,10 +27,13 @@ pub fn map(file: &File, length: usize) -> io::Result<*mut libc::c_void> {
 }
 
 /// Keeps the locks of `file` until this process exits or execs, whatever descriptors it closes.
+///
+/// A forked child keeps them too, until it closes its descriptors: a real card keeps a dead parent's memory that long.
 pub fn hold_for_life(file: File) -> io::Result<()> {
     let page = map(&file, 1)?;
     // SAFETY: nothing reads the page, in this process or a child.
     unsafe { libc::madvise(page, 1, libc::MADV_DONTFORK) };
+    std::mem::forget(file);
     Ok(())
 }
 

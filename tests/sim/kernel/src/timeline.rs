@@ -15,7 +15,7 @@ use crate::schedule::{KEPT_SAMPLES, Queue, Sample, Schedule};
 /// How many contexts of one card can have work at once. A launch by one more waits.
 pub(crate) const MAX_QUEUES: usize = 96;
 const PAGES: usize = 256;
-const PAGE_WORDS: usize = 5 + 5 * MAX_QUEUES + 3 * KEPT_SAMPLES;
+const PAGE_WORDS: usize = 6 + 5 * MAX_QUEUES + 3 * KEPT_SAMPLES;
 
 #[repr(C)]
 struct Page {
@@ -36,13 +36,14 @@ fn page_of(head: u64) -> usize {
 
 impl Page {
     fn write(&self, schedule: &Schedule) {
-        let Schedule { time_ns, busy_ns, busy_at_sample_ns, queues, samples } = schedule;
-        let mut words = vec![*time_ns, *busy_ns, *busy_at_sample_ns, queues.len() as u64, samples.len() as u64];
+        let Schedule { time_ns, busy_ns, busy_at_sample_ns, resident, queues, samples } = schedule;
+        let mut words =
+            vec![*time_ns, *busy_ns, *busy_at_sample_ns, resident.0, queues.len() as u64, samples.len() as u64];
         for queue in queues {
             words.extend([queue.process.0, queue.client.into(), queue.group.into(), queue.remaining_ns, queue.weight]);
         }
         for sample in samples {
-            words.extend([sample.time_ns, sample.percent.into(), sample.holder.0]);
+            words.extend([sample.time_ns, sample.busy.into(), sample.holder.0]);
         }
         self.words.iter().zip(words).for_each(|(word, value)| word.store(value, SeqCst));
     }
@@ -51,16 +52,16 @@ impl Page {
     fn read(&self) -> Option<Schedule> {
         let mut words = self.words.iter();
         let mut next = || words.next().map(|word| word.load(SeqCst));
-        let mut schedule =
-            Schedule { time_ns: next()?, busy_ns: next()?, busy_at_sample_ns: next()?, ..Schedule::default() };
+        let (time_ns, busy_ns, busy_at_sample_ns, resident) = (next()?, next()?, next()?, Ticket(next()?));
+        let mut schedule = Schedule { time_ns, busy_ns, busy_at_sample_ns, resident, ..Schedule::default() };
         let (queues, samples) = (next()?, next()?);
         for _ in 0..queues {
             let (process, client, group) = (Ticket(next()?), next()?.try_into().ok()?, next()?.try_into().ok()?);
             schedule.queues.push(Queue { process, client, group, remaining_ns: next()?, weight: next()? });
         }
         for _ in 0..samples {
-            let (time_ns, percent) = (next()?, next()?.try_into().ok()?);
-            schedule.samples.push(Sample { time_ns, percent, holder: Ticket(next()?) });
+            let (time_ns, busy) = (next()?, next()?.try_into().ok()?);
+            schedule.samples.push(Sample { time_ns, busy, holder: Ticket(next()?) });
         }
         Some(schedule)
     }

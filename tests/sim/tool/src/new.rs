@@ -25,6 +25,9 @@ pub struct Options {
     /// The cards' sizes, in NVML's order
     #[arg(long, value_delimiter = ',', default_value = "16Gi,24Gi", value_parser = parse_size)]
     cards: Vec<u64>,
+    /// What the driver keeps of each card beyond that size; only NVML's total includes it
+    #[arg(long, default_value = "0Mi", value_parser = parse_size)]
+    reserved: u64,
     #[arg(long, default_value = "580.178.04")]
     driver_version: String,
     /// Put the card with this NVML index in MIG mode
@@ -36,7 +39,7 @@ pub struct Options {
     /// Leave out /dev/nvidia-uvm, as after a reboot
     #[arg(long)]
     no_uvm: bool,
-    /// Which PIDs NVML reports in a container
+    /// Which PIDs the driver reports in a container; before 570 they are always the host's
     #[arg(long, value_enum, default_value = "namespace")]
     nvml_pids: Pids,
     #[arg(long, value_enum, default_value = "working")]
@@ -62,7 +65,7 @@ enum Nvml {
     Missing,
     /// NVML works on the host, and nvmlInit fails in a container
     HostOnly,
-    /// Both utilisation queries fail
+    /// The driver gives no utilisation, to NVML or to the limiter
     NoUtilization,
 }
 
@@ -107,7 +110,7 @@ fn describe(options: &Options) -> Result<Description> {
         let (minor, slowness) = ((2 * count - 1 - index).try_into()?, ((index + count - 1) % count).try_into()?);
         let quirks = bit(options.mig.contains(&index), card_quirk::MIG)
             | bit(options.no_memory_figure.contains(&index), card_quirk::NO_MEMORY_FIGURE);
-        description.cards[index] = Card { uuid, memory, index, minor, slowness, quirks };
+        description.cards[index] = Card { uuid, memory, reserved: options.reserved, index, minor, slowness, quirks };
     }
     Ok(description)
 }
