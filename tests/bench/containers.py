@@ -1,5 +1,6 @@
 """What the shim, the hook and the preloaded limiter add to runc."""
 
+import subprocess
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -18,9 +19,11 @@ def bundles(stage: Stage) -> dict[Side, Bundle]:
     return {"bare": bare, "gpuslice": sliced}
 
 
-def timed(bundle: Bundle, *verb: object) -> float:
+def timed(stage: Stage, bundle: Bundle, *verb: object) -> float:
+    command = [str(word) for word in bundle.command(*verb)]
     began = time.perf_counter()
-    bundle.call(*verb)
+    # With a timeout, Python would poll for the end in steps of a millisecond and more. The case has its own.
+    subprocess.run(command, env=stage.machine.env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
     return (time.perf_counter() - began) * 1e3
 
 
@@ -28,7 +31,7 @@ def start(stage: Stage) -> Iterator[Row]:
     def run(bundle: Bundle, _round: int) -> float:
         # The shim edits config.json, and an engine writes it anew for each container.
         bundle.write("true")
-        return timed(bundle, "run", "--bundle", bundle.path, bundle.id)
+        return timed(stage, bundle, "run", "--bundle", bundle.path, bundle.id)
 
     samples = in_turns(30, {side: partial(run, bundle) for side, bundle in bundles(stage).items()})
     yield ratio("a container's whole life, with `true` in it", "ms", samples, 1.25)
@@ -39,7 +42,7 @@ def running(stage: Stage) -> Iterator[Row]:
     sessions = {side: bundle.start() for side, bundle in made.items()}
 
     def state(side: Side, _round: int) -> float:
-        return timed(made[side], "state", made[side].id)
+        return timed(stage, made[side], "state", made[side].id)
 
     def program(side: Side, _round: int) -> float:
         return float(sessions[side].do("run-many", 20, "/bin/true")["ns"] / 20 / 1e3)

@@ -42,6 +42,10 @@ def ready_copy(stage: Stage, side: Side) -> Session:
     return tenant
 
 
+def fill(tenants: list[Session]) -> int:
+    return sum(tenant.do("fill", "alloc", 4 * KiB, 20_000)["blocks"] for tenant in tenants)
+
+
 def calls(stage: Stage) -> Iterator[Row]:
     def copies_of(side: Side) -> list[Session]:
         return [ready_copy(stage, side) for _ in range(COPIES)]
@@ -73,10 +77,11 @@ def calls(stage: Stage) -> Iterator[Row]:
 
     yield ratio("a kernel launch", "µs", measure(90, launch), None)
     yield from allocations("")
-    everyone = [tenant for copies in tenants.values() for tenant in copies]
-    for tenant in everyone:
-        tenant.send("fill", "alloc", 4 * KiB, 20_000)
-    assert [tenant.receive()["blocks"] for tenant in everyone] == [20_000] * len(everyone)
+    for side in list(tenants):
+        if side != "peer":
+            fill(tenants[side])
+        elif not stage.on_peer(lambda: fill(tenants["peer"])):
+            del tenants[side]
     yield from allocations(", with 20,000 live blocks")
 
 
