@@ -72,7 +72,7 @@ def kept_rate(what: str, unit: str, bare: float, capped: float, busy: float) -> 
 def light(stage: Stage) -> Iterator[Row]:
     shape = Shape("light", "requests", ("requests", 3 * MILLISECOND, 17 * MILLISECOND))
     (bare,), busy = together(stage, [ready(stage, "bare", shape)], shape, work.UNCAPPED_SETTLE)
-    (capped,), _ = together(stage, [ready(stage, "gpuslice", shape, compute=50)], shape)
+    (capped,), _ = together(stage, [ready(stage, "gpuslice", shape, compute=50)], shape, work.PARTLY_BUSY_SETTLE)
     yield kept_rate("a tenant busy 15% of the time, under a cap of 50", "requests/s", bare, capped, busy)
 
 
@@ -86,7 +86,7 @@ def decoding(stage: Stage) -> Iterator[Row]:
     uncapped = tokens(sliced, work.UNCAPPED_SETTLE)
     cap = min(max(50, round(busy) + 20), 99)
     stage.set_cap(sliced, cap)
-    capped = tokens(sliced, work.SETTLE)
+    capped = tokens(sliced, work.PARTLY_BUSY_SETTLE)
     stage.set_cap(sliced, 100)
     after = tokens(bare, work.UNCAPPED_SETTLE)
 

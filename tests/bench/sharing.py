@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import median, quantiles
 
+from bench import work
 from bench.results import Row
 from bench.stage import Case, Stage
-from bench.work import MEDIUM, PEER_SETTLE, SETTLE, UNCAPPED_SETTLE, ends_of, rate_alone, ready, together, warmed
+from bench.work import MEDIUM, SETTLE, UNCAPPED_SETTLE, ends_of, rate_alone, ready, together, warmed
 from harness import Workload
 from harness.rates import MILLISECOND, now, rate
 
@@ -29,13 +30,14 @@ def three_caps(stage: Stage) -> Iterator[Row]:
         # One after another: it finds its own host PID by watching which one appears on the card.
         tenants = [ready(stage, "peer", MEDIUM, compute=cap) for cap in caps]
         try:
-            return shares(stage, tenants, PEER_SETTLE)[0]
+            return shares(stage, tenants, work.SIDE_BY_SIDE_SETTLE)[0]
         finally:
             for tenant in tenants:
                 tenant.kill()
 
     peer = stage.on_peer(on_peer)
-    sliced, busy = shares(stage, warmed([stage.tenant("gpuslice", compute=cap) for cap in caps]))
+    tenants = warmed([stage.tenant("gpuslice", compute=cap) for cap in caps])
+    sliced, busy = shares(stage, tenants, work.SIDE_BY_SIDE_SETTLE)
     for position, cap in enumerate(caps):
         yield near(f"caps of 20/30/50: the {cap}", sliced[position], cap, 2, busy, peer[position] if peer else None)
 
@@ -47,7 +49,8 @@ def four_processes(stage: Stage) -> Iterator[Row]:
 
 
 def twelve_tenants(stage: Stage) -> Iterator[Row]:
-    each, busy = shares(stage, warmed([stage.tenant("gpuslice", memory="1Gi", compute=8) for _ in range(12)]))
+    tenants = warmed([stage.tenant("gpuslice", memory="1Gi", compute=8) for _ in range(12)])
+    each, busy = shares(stage, tenants, work.SIDE_BY_SIDE_SETTLE)
     yield near("twelve tenants at 8: the slowest", min(each), 8, 2, busy)
     yield near("twelve tenants at 8: the fastest", max(each), 8, 2, busy)
 
@@ -100,7 +103,7 @@ def priority(stage: Stage) -> Iterator[Row]:
 
 
 CASES = [
-    Case("compute/sharing/three", three_caps, timeout=45),
+    Case("compute/sharing/three", three_caps, timeout=60),
     Case("compute/sharing/processes", four_processes, timeout=30),
     Case("compute/sharing/twelve", twelve_tenants, timeout=45),
     Case("compute/weights/one", partial(weights, 1), timeout=30),

@@ -13,7 +13,7 @@ from typing import Literal, Self, TypeVar
 from bench.results import Row
 from harness import REAL, WORKLOAD, Machine, Session, frameworks
 from harness.common import unique_name
-from harness.rates import SECOND, now, sleep_until
+from harness.rates import SECOND, now, sleep_until, whole_periods
 
 T = TypeVar("T")
 Side = Literal["bare", "gpuslice", "peer"]
@@ -40,7 +40,7 @@ class Stage:
 
     def __init__(self, peer: Path | None, seconds: float) -> None:
         self._peer = peer and peer.resolve()
-        self.window = int(seconds * SECOND)
+        self.window = whole_periods(seconds)
         self.sides: list[Side] = ["bare", "gpuslice", "peer"] if peer else ["bare", "gpuslice"]
         self._cleanup = ExitStack()
         self._torch: dict[Side, Session] = {}

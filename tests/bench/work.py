@@ -7,8 +7,10 @@ from bench.stage import Side, Stage
 from harness import Session, Workload
 from harness.rates import MILLISECOND, SECOND, now, rate
 
-# A capped tenant that has been idle runs free for up to a second, and the peer's controller needs longer to settle.
+# A capped tenant that has been idle runs free until its credit is spent. The less of the card it gets, the longer.
 SETTLE = 1500 * MILLISECOND
+PARTLY_BUSY_SETTLE = 5 * SECOND
+SIDE_BY_SIDE_SETTLE = 9 * SECOND
 PEER_SETTLE = 3 * SECOND
 UNCAPPED_SETTLE = 500 * MILLISECOND
 # How long a tenant may take over its last batches.

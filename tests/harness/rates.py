@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 SECOND = 1_000_000_000
 MILLISECOND = 1_000_000
+# `PERIOD_NS` of the limiter's gate.
+GATE_PERIOD = 123_607_000
 
 # With fewer batches than this in a window, the parts of a batch at its two edges would matter.
 _FEW = 40
@@ -17,6 +19,11 @@ def now() -> int:
 
 def sleep_until(moment: int) -> None:
     time.sleep(max(0, moment - now()) / SECOND)
+
+
+def whole_periods(seconds: float) -> int:
+    """A window of about this length that holds the same open time wherever it begins."""
+    return max(1, round(seconds * SECOND / GATE_PERIOD)) * GATE_PERIOD
 
 
 def rate(ends: Sequence[int], start: int, stop: int) -> float:

@@ -13,8 +13,9 @@ def test_a_running_pytorch_job_gets_more_time_and_memory_with_no_restart(machine
     job.do("prepare", "vector")
     assert not job.can_take(2 * GiB)
 
+    # Three windows: two of 24 periods of the gate, and one with no cap for the full rate.
     start = now()
-    at = [start + int(seconds * SECOND) for seconds in (1.5, 4.5, 5.5, 8.5, 9, 10)]
+    at = [start + int(seconds * SECOND) for seconds in (1.5, 4.47, 5.5, 8.47, 9, 10)]
     job.send("work", "vector", at[5])
     sleep_until(at[1])
     machine.gpuslice("update", job.id, "--compute", 75, "--memory", "4Gi")

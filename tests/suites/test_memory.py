@@ -3,7 +3,7 @@
 import pytest
 
 from harness import OUT_OF_MEMORY, REAL, SLACK, GiB, MiB, eventually
-from harness.rates import MILLISECOND, now
+from harness.rates import MILLISECOND, SECOND, now
 
 
 def about(size):
@@ -84,15 +84,18 @@ def test_exported_memory_is_charged_once_until_the_last_reference_is_gone(machin
 
 def test_exported_memory_is_charged_after_its_maker_has_gone(machine):
     first = machine.run(memory="4Gi").with_context()
+    context = machine.charged(first)
     maker = first.spawn().with_context()
-    maker.take(2 * GiB, "exported")
-    heir = maker.fork()
+    maker.do("inherit", maker.do("take", "exported", 2 * GiB)["descriptor"])
+    heir = maker.spawn()
     heir.do("status")
-    # The heir holds the descriptor, and reads a pipe that it also holds open itself, so it lives on.
-    maker.do("send", 0, "at", now() + 600_000 * MILLISECOND, "status")
+    # Or it would end when its parent's pipe closes.
+    heir.send("at", now() + 3600 * SECOND, "status")
+
     maker.kill()
 
     assert not first.can_take(2 * GiB)
+    assert machine.charged(first) == about(context + 2 * GiB)
 
 
 @pytest.mark.parametrize("route", ["pinned", "host-vmm"])
