@@ -2,6 +2,7 @@
 
 mod commands;
 pub mod engine;
+mod host_container;
 mod output;
 
 use std::process::ExitCode;
@@ -18,6 +19,9 @@ pub struct Cli {
 
 /// The whole of the `gpuslice` executable.
 pub fn main() -> ExitCode {
+    if let Some(status) = gpuslice_node::driver::survey::take_if_asked().or_else(host_container::init::run_if_asked) {
+        return status;
+    }
     Cli::parse().command.run().unwrap_or_else(|error| {
         if output::reader_left(&error) {
             return ExitCode::SUCCESS;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::log::Level;
+use crate::placement::{RequestTable, Rules};
 use crate::text::pasting_fault;
 use crate::{Context, Error, Result};
 
@@ -36,6 +37,11 @@ pub struct Config {
     pub log_file: Option<PathBuf>,
     pub allow_unchecked_driver: bool,
     pub allow_denied_controls: bool,
+    pub placement: Rules,
+    /// Fills in the keys that a request leaves out, and is the request of a container that has a GPU and makes none.
+    pub default_request: RequestTable,
+    /// The most that one request may ask for.
+    pub max_request: RequestTable,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +65,9 @@ impl Default for Config {
             log_file: None,
             allow_unchecked_driver: false,
             allow_denied_controls: false,
+            placement: Rules::default(),
+            default_request: RequestTable::default(),
+            max_request: RequestTable::default(),
         }
     }
 }
@@ -66,12 +75,27 @@ impl Default for Config {
 impl Config {
     /// Reads the file that `GPUSLICE_CONFIG` names, which must exist, or else the default file if there is one.
     pub fn load() -> Result<Self> {
+        Self::load_with(Self::parse)
+    }
+
+    /// Reads only `runtime`, so that a fault in another key cannot keep containers from being stopped.
+    pub fn load_runtime() -> Result<Self> {
+        Self::load_with(|text, file| match text.parse::<toml_edit::DocumentMut>() {
+            Ok(mut document) => {
+                document.retain(|key, _| key == "runtime");
+                Self::parse(&document.to_string(), file)
+            }
+            Err(_) => Self::parse(text, file),
+        })
+    }
+
+    fn load_with(parse: impl Fn(&str, &Path) -> Result<Self>) -> Result<Self> {
         let named = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
         let path = Path::new(named.as_deref().unwrap_or(DEFAULT_PATH.as_ref()));
         let describe = || format!("cannot read the config file {}", path.display());
         let config = match std::fs::read_to_string(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Self::default(),
-            text => Self::parse(&text.context(describe)?, &std::path::absolute(path).context(describe)?)?,
+            text => parse(&text.context(describe)?, &std::path::absolute(path).context(describe)?)?,
         };
         crate::log::init(&config);
         Ok(config)
@@ -96,6 +120,9 @@ impl Config {
     fn check(&self) -> Result<(), String> {
         if self.version != VERSION {
             return Err(format!("it has version {}, and this gpuslice reads version {VERSION}", self.version));
+        }
+        if self.default_request.request.count.is_some() {
+            return Err("default_request takes no count, which would take granted GPUs from a container".into());
         }
         if let Some(mount) = self.mounts.iter().find(|mount| !mount.destination.is_absolute()) {
             return Err(format!("the destination {} in mounts must be an absolute path", mount.destination.display()));

@@ -1,8 +1,24 @@
 //! The host's model: requests, GPUs, placement and the record of slices.
 
+pub mod admission;
+pub mod bundle;
 pub mod config;
+pub mod driver;
 pub mod error;
+pub mod ld_cache;
 pub mod log;
+pub mod ordinals;
+pub mod placement;
+pub mod request;
+pub mod runtime;
+mod schedule;
+pub mod slice;
+pub mod state;
+pub mod status;
+pub mod system;
+#[cfg(test)]
+mod testing;
 pub mod text;
+pub mod units;
 
 pub use error::{Context, Error, Result};

@@ -67,6 +67,13 @@ pub fn write(level: Level, message: Arguments) {
     };
 }
 
+/// Logs an error that the caller also prints, unless the log is that same stderr.
+pub fn to_file(error: &crate::Error) {
+    if SINK.get().is_some_and(|(_, file)| file.is_some()) {
+        write(Level::Error, format_args!("{error}"));
+    }
+}
+
 /// `log!(Info, "placed {id}")`
 #[macro_export]
 macro_rules! log {

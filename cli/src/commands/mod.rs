@@ -2,14 +2,26 @@
 
 mod completions;
 mod config;
+mod gpus;
+mod inspect;
 mod install;
 mod man;
+mod ps;
+mod run;
 mod uninstall;
 
 use std::process::ExitCode;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run a program of this host in a slice
+    Run(run::Args),
+    /// List the GPUs, and what is reserved on each
+    Gpus(gpus::Args),
+    /// List the slices, and what they use
+    Ps(ps::Args),
+    /// Show one slice, with its ordinal, index and PID maps
+    Inspect(inspect::Args),
     /// Set up a container engine to use gpuslice
     Install(install::Args),
     /// Take gpuslice out of a container engine's config
@@ -25,6 +37,10 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Run(args) => run::run(&args),
+            Self::Gpus(args) => gpus::run(&args),
+            Self::Ps(args) => ps::run(&args),
+            Self::Inspect(args) => inspect::run(&args),
             Self::Install(args) => install::run(&args),
             Self::Uninstall(args) => uninstall::run(&args),
             Self::Completions(args) => completions::run(&args),

@@ -1,0 +1,81 @@
+//! `gpuslice inspect`: one slice, with its ordinal, index and PID maps.
+
+use std::process::ExitCode;
+
+use gpuslice_node::config::Config;
+use gpuslice_node::state::{self, Store};
+use gpuslice_node::status::{Observer, PidPair, SliceStatus};
+use serde::Serialize;
+
+use super::ps;
+use crate::output::{self, or_dash};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A slice's or a container's ID, the start of one, or NAMESPACE/POD[/CONTAINER]
+    id: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Details {
+    #[serde(flatten)]
+    slice: SliceStatus,
+    pid_map: Vec<PidPair>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let config = Config::load()?;
+    let slices = Store::new(&config).slices()?;
+    let (slice, observer) = (state::find(&slices, &args.id)?, Observer::new(&config));
+    let mut details = Details { slice: observer.status(slice), pid_map: observer.pid_map(slice) };
+    ps::add_utilisation(&config, std::slice::from_mut(&mut details.slice));
+    if args.json { output::json(&details) } else { print(&details) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(Details { slice, pid_map }: &Details) -> anyhow::Result<()> {
+    let pod = slice.pod.as_ref().map(|pod| format!(" (pod {})", pod.path())).unwrap_or_default();
+    output::line(&format!("Slice {}{pod}: weight {}, priority {}", slice.id, slice.weight, slice.priority))?;
+    ps::note(slice).iter().try_for_each(|note| output::line(note))?;
+    output::line("")?;
+    let gpus = slice.gpus.iter().map(|gpu| {
+        [
+            gpu.nvml_index.to_string(),
+            gpu.memory_used_bytes.to_string(),
+            or_dash(gpu.memory_limit_bytes),
+            gpu.memory_peak_bytes.to_string(),
+            gpu.refusals.to_string(),
+            or_dash(gpu.utilisation_percent.map(|percent| format!("{percent:.0}%"))),
+            or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
+            format!("{:.1}s", gpu.held_back_seconds),
+        ]
+    });
+    output::table(["GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD"], gpus)?;
+
+    for container in &slice.containers {
+        let name = container.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        output::line("")?;
+        output::line(&format!("Container {}{name}", container.id))?;
+        let gpus = container.gpus.iter().map(|gpu| {
+            [
+                or_dash(gpu.cuda_ordinal),
+                gpu.nvml_index.to_string(),
+                gpu.uuid.to_string(),
+                or_dash(gpu.memory_limit_bytes),
+                or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
+            ]
+        });
+        output::table(["CUDA ORDINAL", "NVML INDEX", "UUID", "LIMIT", "CAP"], gpus)?;
+        output::line("")?;
+        let processes = pid_map.iter().filter(|pair| pair.container_id == container.id).map(|pair| {
+            let on_gpu = slice.processes.iter().find(|process| process.host_pid == Some(pair.host_pid));
+            let used = or_dash(on_gpu.map(|process| process.memory_used_bytes));
+            [pair.container_pid.to_string(), pair.host_pid.to_string(), used, pair.name.clone()]
+        });
+        output::table(["PID", "HOST PID", "GPU MEMORY", "COMMAND"], processes)?;
+    }
+    Ok(())
+}

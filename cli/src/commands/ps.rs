@@ -1,0 +1,73 @@
+//! `gpuslice ps`: the slices, and what they use.
+
+use std::process::ExitCode;
+
+use gpuslice_node::config::Config;
+use gpuslice_node::driver::{Nvml, Survey};
+use gpuslice_node::state::Store;
+use gpuslice_node::status::{self, GpuStatus, Observer, SliceStatus};
+
+use crate::output::{self, or_dash};
+
+/// The length of an engine's own IDs, and how much of one is shown.
+const LONG_ID: usize = 64;
+const SHORT_ID: usize = 12;
+/// How many processes a row names.
+const MOST_PIDS: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let config = Config::load()?;
+    let observer = Observer::new(&config);
+    let mut slices: Vec<_> = Store::new(&config).slices()?.iter().map(|slice| observer.status(slice)).collect();
+    add_utilisation(&config, &mut slices);
+    if args.json {
+        output::json(&slices)?;
+    } else {
+        let header =
+            ["SLICE", "GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD", "PID:HOST PID", "NOTE"];
+        output::table(header, slices.iter().flat_map(|slice| slice.gpus.iter().map(move |gpu| row(slice, gpu))))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The slices are still worth showing when the driver does not answer.
+pub(super) fn add_utilisation(config: &Config, slices: &mut [SliceStatus]) {
+    if status::lacks_utilisation(slices)
+        && let Ok(nvml) = Survey::any(config).and_then(|survey| Nvml::open(&survey.inventory.location))
+    {
+        status::add_utilisation(slices, &nvml);
+    }
+}
+
+pub(super) fn note(slice: &SliceStatus) -> Option<String> {
+    let unloadable = slice.limiter_unloadable.as_ref().map(|why| format!("no limiter: {why}"));
+    unloadable.or_else(|| slice.ledger_damaged.then(|| "use unknown: its ledger is damaged".into()))
+}
+
+fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
+    let is_generated = slice.id.len() == LONG_ID && slice.id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let id = if is_generated { &slice.id[..SHORT_ID] } else { &slice.id };
+    let pairs =
+        slice.processes.iter().map(|process| format!("{}:{}", process.container_pid, or_dash(process.host_pid)));
+    let more = slice.processes.len().checked_sub(MOST_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
+    [
+        slice.pod.as_ref().map_or(id.into(), |pod| pod.path()),
+        gpu.nvml_index.to_string(),
+        gpu.memory_used_bytes.to_string(),
+        or_dash(gpu.memory_limit_bytes),
+        gpu.memory_peak_bytes.to_string(),
+        gpu.refusals.to_string(),
+        or_dash(gpu.utilisation_percent.map(|percent| format!("{percent:.0}%"))),
+        or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
+        format!("{:.1}s", gpu.held_back_seconds),
+        pairs.take(MOST_PIDS).chain(more).collect::<Vec<_>>().join(" "),
+        note(slice).unwrap_or_default(),
+    ]
+}

@@ -1,0 +1,141 @@
+//! The bundle: an empty root with each of the host's top-level folders mounted in it. So every mount point is ours,
+//! and the hook, finding that `/etc` is the host's, covers it with a private copy.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use caps::CapSet;
+use gpuslice_node::bundle::CONFIG_FILE;
+use gpuslice_node::config::Config;
+use gpuslice_node::log;
+use gpuslice_node::request::Names;
+use gpuslice_node::state::disk;
+use gpuslice_node::system::random_key;
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{getgid, getgroups, getuid};
+use serde_json::{Value, json};
+
+use super::init;
+use super::launch::Workarounds;
+
+/// Removed when it is dropped.
+pub struct Bundle {
+    pub path: PathBuf,
+    /// The runtime's `--root`.
+    pub runtime_root: PathBuf,
+    _lock: File,
+}
+
+impl Bundle {
+    pub fn create(
+        config: &Config,
+        id: &str,
+        annotations: &Names,
+        command: &[String],
+        terminal: bool,
+        workarounds: Workarounds,
+    ) -> Result<Self> {
+        let bundles = config.state_dir.join("run/bundles");
+        let bundle = {
+            let _all = disk::lock(&bundles)?;
+            // One that nobody locks belonged to a command that was killed.
+            for path in disk::list(&bundles)? {
+                if let Some(_lock) = disk::try_lock(&path) {
+                    remove(&path);
+                }
+            }
+            let path = bundles.join(id);
+            disk::make_folder(&path)?;
+            let Some(lock) = disk::try_lock(&path) else { bail!("{id} is already running; choose another --name") };
+            Self { path, runtime_root: config.state_dir.join("run/runtime"), _lock: lock }
+        };
+        let spec = json!({
+            "ociVersion": "1.0.2",
+            // A new file at the top would be lost with the bundle.
+            "root": {"path": "rootfs", "readonly": true},
+            "annotations": annotations,
+            "process": process(command, terminal)?,
+            "mounts": mounts(&bundle.path.join("rootfs")).context("cannot make the container's root")?,
+            "linux": {
+                "namespaces": [{"type": "pid"}, {"type": "mount"}],
+                // A relative path keeps the container under the limits of whoever runs it.
+                "cgroupsPath": if workarounds.no_cgroup { String::new() } else { format!("gpuslice-{}", random_key()) },
+                "resources": {"devices": [{"allow": false, "access": "rwm"}]},
+            },
+        });
+        disk::write_json(&bundle.path.join(CONFIG_FILE), &spec)?;
+        Ok(bundle)
+    }
+}
+
+impl Drop for Bundle {
+    fn drop(&mut self) {
+        remove(&self.path);
+    }
+}
+
+/// Never recursive: were a mount of the host's files still there, that would delete them.
+fn remove(bundle: &Path) {
+    for folder in [&bundle.join("rootfs"), bundle] {
+        for entry in disk::list(folder).unwrap_or_default() {
+            let _ = fs::remove_file(&entry).or_else(|_| fs::remove_dir(&entry));
+        }
+    }
+    let _ = fs::remove_dir(bundle);
+}
+
+fn process(command: &[String], terminal: bool) -> Result<Value> {
+    let env = std::env::vars_os().filter_map(|(name, value)| match (name.to_str(), value.to_str()) {
+        (Some(name), Some(value)) if !name.is_empty() => Some(format!("{name}={value}")),
+        _ => {
+            log!(Warn, "the variable {} is not UTF-8, and is left out", name.display());
+            None
+        }
+    });
+    let capabilities: Vec<String> = caps::read(None, CapSet::Effective)?.iter().map(ToString::to_string).collect();
+    let mask = umask(Mode::empty());
+    umask(mask);
+    let groups: Vec<u32> = getgroups()?.iter().map(|group| group.as_raw()).collect();
+    let folder = std::env::current_dir().context("cannot find the current folder")?;
+    Ok(json!({
+        "terminal": terminal,
+        "args": init::arguments(command, terminal),
+        "env": env.collect::<Vec<_>>(),
+        "cwd": folder.to_str().context("the current folder's name is not UTF-8")?,
+        "user": {"uid": getuid().as_raw(), "gid": getgid().as_raw(), "additionalGids": groups, "umask": mask.bits()},
+        "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+    }))
+}
+
+fn mounts(rootfs: &Path) -> Result<Vec<Value>> {
+    fs::create_dir(rootfs)?;
+    fs::set_permissions(rootfs, fs::Permissions::from_mode(0o755))?;
+    let bind = |from: &str, to: &str| json!({"destination": to, "type": "bind", "source": from, "options": ["rbind"]});
+    let fresh = |kind: &str, to: &str, options: &[&str]| json!({"destination": to, "type": kind, "source": kind, "options": options});
+    let mut mounts = vec![
+        fresh("proc", "/proc", &["nosuid", "noexec", "nodev"]),
+        fresh("tmpfs", "/dev", &["nosuid", "mode=755", "size=65536k"]),
+        fresh("devpts", "/dev/pts", &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]),
+    ];
+    let shared = ["/dev/shm", "/dev/mqueue", "/dev/hugepages"];
+    mounts.extend(shared.iter().filter(|path| Path::new(path).is_dir()).map(|path| bind(path, path)));
+    let this = std::env::current_exe()?;
+    mounts.push(bind(this.to_str().context("this executable's path is not UTF-8")?, init::PATH));
+
+    for entry in fs::read_dir("/")? {
+        let (entry, kind) = entry.and_then(|entry| entry.file_type().map(|kind| (entry, kind)))?;
+        let path = entry.path();
+        match path.to_str() {
+            Some("/proc" | "/dev") | None => {}
+            _ if kind.is_symlink() => {
+                std::os::unix::fs::symlink(fs::read_link(&path)?, rootfs.join(entry.file_name()))?
+            }
+            // A mount whose server is gone cannot be mounted again, and should not stop every program.
+            Some(text) if (kind.is_dir() || kind.is_file()) && path.exists() => mounts.push(bind(text, text)),
+            Some(_) => {}
+        }
+    }
+    Ok(mounts)
+}

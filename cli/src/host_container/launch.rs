@@ -1,0 +1,195 @@
+//! Runs the shim on the bundle, and stays until the container has ended.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ChildStderr, Command, Stdio};
+
+use anyhow::{Context, Result};
+use gpuslice_node::runtime::{self, SHIM};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::{SigSet, Signal, kill, raise};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+
+use super::bundle::Bundle;
+use super::signals::Passed;
+use super::{NOT_STARTED, init};
+
+/// Ways round a host that was not set up for containers. Each is tried only after the runtime has complained.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Workarounds {
+    /// The root is the kernel's initial RAM disk, which `pivot_root` refuses.
+    no_pivot: bool,
+    /// cgroups are not mounted, or only read-only.
+    own_cgroup_mount: bool,
+    /// No cgroup can be made. The container still has only its own cards' nodes.
+    pub no_cgroup: bool,
+}
+
+impl Workarounds {
+    pub fn after(self, complaint: &str) -> Option<Self> {
+        let about_cgroups = complaint.contains("cgroup") || complaint.contains("bpf");
+        match self {
+            _ if complaint.contains("gpuslice: ") => None,
+            Self { no_pivot: false, .. } if complaint.contains("pivot") => Some(Self { no_pivot: true, ..self }),
+            Self { own_cgroup_mount: false, no_cgroup: false, .. } if about_cgroups => {
+                Some(Self { own_cgroup_mount: true, ..self })
+            }
+            Self { no_cgroup: false, .. } if about_cgroups => Some(Self { no_cgroup: true, ..self }),
+            _ => None,
+        }
+    }
+}
+
+pub enum Outcome {
+    Ended(u8),
+    /// The program never ran. The complaint is what the runtime wrote; the shim's own lines are already shown.
+    Failed {
+        status: u8,
+        complaint: String,
+    },
+}
+
+pub struct Launch<'a> {
+    pub bundle: &'a Bundle,
+    pub id: &'a str,
+    pub terminal: bool,
+    pub workarounds: Workarounds,
+}
+
+impl Launch<'_> {
+    pub fn run(&self, signals: &SignalFd) -> Result<Outcome> {
+        if self.bundle.runtime_root.join(self.id).exists() {
+            self.delete()?;
+        }
+        let (mut socket, theirs) = UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        let mut child = self.spawn(&theirs).context("cannot start the runtime")?;
+        drop(theirs);
+        let stderr = child.stderr.take();
+        let complaint = std::thread::spawn(move || stderr.map(hold_complaints).unwrap_or_default());
+
+        let mut started = false;
+        let status = loop {
+            let passed = signals.read_signal()?.as_ref().and_then(Passed::from_info);
+            started |= socket.read(&mut [0]).is_ok_and(|length| length == 1);
+            if let Some(status) = child.try_wait()? {
+                break status;
+            }
+            let Some(passed) = passed.filter(|passed| passed.signal != Signal::SIGCHLD) else { continue };
+            if passed.signal == Signal::SIGWINCH && self.terminal {
+                continue;
+            }
+            let _ = socket.write(&[passed.to_byte()]);
+            match passed.signal {
+                Signal::SIGTSTP => raise(Signal::SIGSTOP)?,
+                // The shim may be waiting for room.
+                Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP if !started => {
+                    let _ = kill(Pid::from_raw(child.id().cast_signed()), passed.signal);
+                }
+                _ => {}
+            }
+        };
+        started |= socket.read(&mut [0]).is_ok_and(|length| length == 1);
+        drop(socket);
+        if self.bundle.runtime_root.join(self.id).exists() {
+            self.delete()?;
+        }
+
+        let complaint = complaint.join().unwrap_or_default();
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        let status = code.and_then(|code| u8::try_from(code).ok()).unwrap_or(NOT_STARTED);
+        if started {
+            return Ok(Outcome::Ended(status));
+        }
+        Ok(Outcome::Failed { status: if status > 128 { status } else { NOT_STARTED }, complaint })
+    }
+
+    fn shim(&self) -> Result<Command> {
+        let mut command = Command::new(runtime::sibling(SHIM)?);
+        command.arg("--root").arg(&self.bundle.runtime_root);
+        if self.workarounds.no_cgroup {
+            command.arg("--rootless=true");
+        }
+        // These are meant for the program. runc would act on the last two itself.
+        for variable in ["LD_PRELOAD", "NOTIFY_SOCKET", "LISTEN_FDS"] {
+            command.env_remove(variable);
+        }
+        Ok(command)
+    }
+
+    /// Clears away a container whose runtime was killed.
+    fn delete(&self) -> Result<()> {
+        self.shim()?.args(["delete", "--force", self.id]).stdin(Stdio::null()).output()?;
+        Ok(())
+    }
+
+    fn spawn(&self, socket: &UnixStream) -> Result<Child> {
+        let mut command = self.shim()?;
+        command.args(["run", "--no-new-keyring", "--preserve-fds", &init::DESCRIPTORS.len().to_string()]);
+        command.args(self.workarounds.no_pivot.then_some("--no-pivot"));
+        command.arg("--bundle").arg(&self.bundle.path).arg(self.id).stderr(Stdio::piped());
+        if !self.terminal {
+            // In a group of its own, the runtime does not pass on the terminal's signals a second time.
+            command.stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
+        }
+
+        // Copies above the numbers that they will have, so that placing one cannot close another.
+        let above = FcntlArg::F_DUPFD_CLOEXEC;
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let copies = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd(), socket.as_fd()].map(|file| fcntl(file, above(16)));
+        let copies = copies.into_iter().collect::<nix::Result<Vec<RawFd>>>()?;
+        let (sources, own_cgroup_mount) = (copies.clone(), self.workarounds.own_cgroup_mount);
+        let prepare = move || {
+            SigSet::empty().thread_set_mask()?;
+            for (source, target) in sources.iter().zip(init::DESCRIPTORS) {
+                // SAFETY: what had the number `target` is of no use to the child, which is about to exec.
+                Errno::result(unsafe { libc::dup2(source.as_raw_fd(), target) })?;
+            }
+            if own_cgroup_mount {
+                // If this fails, the runtime complains again and the next workaround is tried.
+                let _ = mount_cgroups();
+            }
+            Ok(())
+        };
+        // SAFETY: `prepare` makes only system calls, and allocates nothing.
+        let child = unsafe { command.pre_exec(prepare) }.spawn();
+        copies.into_iter().try_for_each(nix::unistd::close)?;
+        Ok(child?)
+    }
+}
+
+fn mount_cgroups() -> nix::Result<()> {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    mount(Some("cgroup2"), "/sys/fs/cgroup", Some("cgroup2"), MsFlags::empty(), NONE)
+}
+
+/// Shows the shim's lines as they come, and keeps the runtime's.
+fn hold_complaints(stderr: ChildStderr) -> String {
+    let mut held = String::new();
+    for line in BufReader::new(stderr).lines().map_while(io::Result::ok) {
+        if line.starts_with("gpuslice: ") {
+            eprintln!("{line}");
+        } else {
+            held += &line;
+            held.push('\n');
+        }
+    }
+    held
+}
+
+/// The hook's own message, where the runtime has wrapped one in its own words; else all of the complaint.
+pub fn reason(complaint: &str) -> String {
+    match complaint.split_once("stderr: gpuslice: ") {
+        Some((_, rest)) => format!("gpuslice: {}\n", rest.split("\\n").next().unwrap_or(rest).trim_end()),
+        None => complaint.into(),
+    }
+}

@@ -1,0 +1,64 @@
+//! A container made of the host's own files, run in the foreground through the shim.
+//!
+//! Its first process is a small init, since PID 1 would ignore the signals that end a program outside. The program's
+//! streams reach the init as extra descriptors, past the runtime, which would put pipes in their place or change their
+//! owner. Signals reach it over a socket, whose end also tells it that this process has been killed.
+
+mod bundle;
+pub mod init;
+mod launch;
+mod signals;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use gpuslice_node::config::Config;
+use gpuslice_node::request::Names;
+use gpuslice_node::system::random_key;
+use gpuslice_node::text::excerpt;
+use gpuslice_node::{admission, log};
+
+use bundle::Bundle;
+use launch::{Launch, Outcome, Workarounds};
+
+/// The exit status when the container did not start, as in `docker run`.
+pub const NOT_STARTED: u8 = 125;
+
+pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[String]) -> Result<ExitCode> {
+    if !nix::unistd::geteuid().is_root() {
+        bail!("starting a container needs root; use sudo -E gpuslice run");
+    }
+    let id = name.map_or_else(|| format!("run-{}", &random_key()[..8]), String::from);
+    if id.len() > 128 || id.starts_with(['.', '-']) || id.is_empty() || !id.chars().all(is_id_character) {
+        bail!("--name {}: write up to 128 letters, digits and _.+-, starting with a letter or a digit", excerpt(&id));
+    }
+    let terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+    let signals = signals::catch(&signals::PASSED_ON)?;
+
+    let mut workarounds = Workarounds::default();
+    loop {
+        let bundle = Bundle::create(config, &id, annotations, command, terminal, workarounds)?;
+        let outcome = Launch { bundle: &bundle, id: &id, terminal, workarounds }.run(&signals);
+        drop(bundle);
+        match outcome? {
+            Outcome::Ended(status) => return Ok(status.into()),
+            Outcome::Failed { status, complaint } => {
+                let _ = admission::reclaim(config);
+                match workarounds.after(&complaint) {
+                    Some(more) => workarounds = more,
+                    None => {
+                        eprint!("{}", launch::reason(&complaint));
+                        return Ok(status.into());
+                    }
+                }
+                log!(Info, "trying again with {workarounds:?}, after: {}", complaint.trim());
+            }
+        }
+    }
+}
+
+/// What runc takes in an ID.
+fn is_id_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "_.+-".contains(character)
+}

@@ -1,0 +1,198 @@
+//! Mounts the limiter, the policy and the ledger in a container, and has its loader find them.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use caps::{CapSet, Capability};
+use gpuslice_node::bundle::Spec;
+use gpuslice_node::config::Config;
+use gpuslice_node::request::foreign::is_hami_limiter;
+use gpuslice_node::slice::{Member, Slice};
+use gpuslice_node::state::{Store, ledger};
+use gpuslice_node::units::HostPid;
+use gpuslice_node::{Context, Error, Result, ld_cache, log};
+use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, POLICY_FILE};
+use nix::sys::stat::{Mode, umask};
+use rustix::fs::fstat;
+
+use crate::mounts::{self, Tree};
+use crate::rootfs::{self, Rootfs};
+use crate::{limiter, program};
+
+const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+const LARGEST_PRELOAD_LIST: u64 = 64 << 10;
+const LARGEST_CACHE: u64 = 8 << 20;
+/// Keeps the driver in the loader's cache when the container runs `ldconfig`.
+const LOADER_CONFIG: &str = "/etc/ld.so.conf.d/00-gpuslice.conf";
+
+/// Everything that the container gets, taken on the host before anything of the image is looked at.
+pub struct Sources {
+    /// By name, in the order in which they load.
+    libraries: Vec<(String, Tree)>,
+    policy: Tree,
+    ledger: Tree,
+    extra: Vec<(PathBuf, Tree)>,
+}
+
+impl Sources {
+    pub fn gather(config: &Config, slice: &Slice, member: &Member, ledger: ledger::Found) -> Result<Self> {
+        let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(config)?)?)];
+        for (index, path) in config.preload.iter().enumerate() {
+            libraries.push((format!("preload-{index}.so"), Tree::of_path(path)?));
+        }
+        let extra = config.mounts.iter().map(|mount| Ok((mount.destination.clone(), Tree::of_path(&mount.source)?)));
+        let take_ledger = || Tree::of_file(&ledger.file).context(|| "cannot take the ledger for the container");
+        Ok(Self {
+            libraries,
+            policy: Tree::of_path(&Store::new(config).policy_path(slice, member))?,
+            ledger: ledger.through.map_or_else(take_ledger, |pid| mounts::in_namespace_of(pid, take_ledger))?,
+            extra: extra.collect::<Result<_>>()?,
+        })
+    }
+}
+
+/// Gives the reason if the container's program will not load the limiter all the same.
+pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Result<Option<String>> {
+    let namespace = |process: &str| std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|file| file.ino()).ok();
+    if namespace(&pid.to_string()) == namespace("self") {
+        return Err(Error::Refused("a container with a slice needs a mount namespace of its own; give it one".into()));
+    }
+    if spec.variables.get("LD_PRELOAD").is_some_and(|list| list.split([' ', ':']).any(is_hami_limiter)) {
+        return Err(Error::Refused(
+            "LD_PRELOAD has HAMi's libvgpu.so, which would limit the container a second time; remove it, or use \
+             gpuslice-runtime, which does"
+                .into(),
+        ));
+    }
+    drop_capabilities().context(|| "cannot drop capabilities")?;
+    umask(Mode::from_bits_truncate(0o022));
+    mounts::in_namespace_of(pid, || {
+        let mut rootfs = Rootfs::open(root, spec).context(|| format!("cannot open the rootfs {}", root.display()))?;
+        let folder = spec.limiter_folder();
+        for (path, tree) in sources.extra {
+            rootfs.mount(tree, &path).context(|| format!("cannot mount {} in the container", path.display()))?;
+        }
+        list_driver(&mut rootfs, spec).context(|| format!("cannot add the driver to {}", ld_cache::PATH))?;
+        let shared = [(POLICY_FILE, sources.policy), (LEDGER_FILE, sources.ledger)];
+        preload(&mut rootfs, folder, sources.libraries, shared)
+            .context(|| format!("cannot put the limiter in {} and {PRELOAD_LIST}", folder.display()))?;
+        let unloadable = program::why_unloadable(&rootfs, spec);
+        rootfs.seal().context(|| "cannot make a folder read-only again")?;
+        Ok(unloadable)
+    })
+}
+
+fn preload(
+    rootfs: &mut Rootfs,
+    path: &Path,
+    libraries: Vec<(String, Tree)>,
+    shared: [(&str, Tree); 2],
+) -> io::Result<()> {
+    let ours: Vec<PathBuf> = libraries.iter().map(|(name, _)| path.join(name)).collect();
+    let list = preload_list(&ours, &rootfs.read(PRELOAD_LIST, LARGEST_PRELOAD_LIST)?);
+
+    let folder = rootfs.mount(Tree::tmpfs(&[("size", "256k"), ("mode", "755")])?, path)?;
+    let mut mounted: Vec<(PathBuf, OwnedFd)> = Vec::new();
+    for (name, tree) in libraries.into_iter().chain(shared.map(|(name, tree)| (name.into(), tree))) {
+        let mount = tree.attach(rootfs::make_entry(&folder, name.as_ref(), false)?)?;
+        if name != LEDGER_FILE {
+            mounts::make_read_only(&mount)?;
+        }
+        mounted.push((path.join(name), mount));
+    }
+    let list = Tree::of_file(rootfs::write_new(&folder, "ld.so.preload".as_ref(), &list)?)?;
+    mounts::make_read_only(&folder)?;
+    let list = rootfs.mount(list, PRELOAD_LIST.as_ref())?;
+    mounts::make_read_only(&list)?;
+    mounted.push((PRELOAD_LIST.into(), list));
+
+    // The image's symlinks can make one of our mounts cover another.
+    for (path, mount) in mounted {
+        if !rootfs::same(&fstat(rootfs.resolve(&path)?)?, &fstat(mount)?) {
+            return Err(io::Error::other(format!("the image's symlinks hide {}", path.display())));
+        }
+    }
+    Ok(())
+}
+
+/// Ours, then the image's own. HAMi's limiter is left out: we enforce its request, and it would do so a second time.
+fn preload_list(ours: &[PathBuf], image: &[u8]) -> Vec<u8> {
+    let lines = image.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b'#').next());
+    let theirs = lines.flat_map(|line| line.split(|byte| b" \t\r:".contains(byte))).filter(|entry| {
+        let is_hami = is_hami_limiter(&String::from_utf8_lossy(entry));
+        if is_hami {
+            log!(Info, "HAMi's limiter is left out of {PRELOAD_LIST}");
+        }
+        !entry.is_empty() && !is_hami && !ours.iter().any(|path| path.as_os_str().as_bytes() == *entry)
+    });
+    let entries = ours.iter().map(|path| path.as_os_str().as_bytes()).chain(theirs);
+    entries.flat_map(|entry| [entry, b"\n"]).flatten().copied().collect()
+}
+
+/// Adds the libraries that the shim mounted to the loader's cache, where they are found whatever the environment.
+/// The cache is replaced and not mounted over, or the container's own `ldconfig` would fail.
+fn list_driver(rootfs: &mut Rootfs, spec: &Spec) -> io::Result<()> {
+    let folder = spec.driver_folder().join("lib");
+    let paths = spec.mounts.iter().map(|mount| mount.destination()).filter(|path| path.parent() == Some(&folder));
+    let entry =
+        |path: &PathBuf| Some(ld_cache::Entry::native(path.file_name()?.to_str()?.into(), path.to_str()?.into()));
+    let ours: Vec<_> = paths.filter_map(entry).collect();
+    if ours.is_empty() {
+        return Ok(());
+    }
+    let old = rootfs.read(ld_cache::PATH, LARGEST_CACHE)?;
+    let new = ld_cache::merge(ours, ld_cache::parse(&old));
+    if new == old {
+        return Ok(());
+    }
+    match rootfs.replace(ld_cache::PATH.as_ref(), &new) {
+        // It is a mount already, so one more does no harm.
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            rootfs.replace(&folder.join("ld.so.cache"), &new)?;
+            rootfs.mount(Tree::of_file(rootfs.resolve(folder.join("ld.so.cache"))?)?, ld_cache::PATH.as_ref())?;
+        }
+        replaced => replaced?,
+    }
+    let config = Path::new(LOADER_CONFIG);
+    if config.parent().is_some_and(|parent| rootfs.resolve(parent).is_ok())
+        && let Err(error) = rootfs.replace(config, &[folder.as_os_str().as_bytes(), b"\n"].concat())
+    {
+        log!(Info, "cannot write {LOADER_CONFIG}: {error}");
+    }
+    Ok(())
+}
+
+/// Keeps what it takes to enter the container, mount there, and make files as a folder's owner.
+fn drop_capabilities() -> std::result::Result<(), caps::errors::CapsError> {
+    use Capability::*;
+    let needed = [
+        CAP_SYS_ADMIN,
+        CAP_SYS_CHROOT,
+        CAP_SYS_PTRACE,
+        CAP_DAC_OVERRIDE,
+        CAP_CHOWN,
+        CAP_FOWNER,
+        CAP_SETUID,
+        CAP_SETGID,
+    ];
+    let mut kept = caps::read(None, CapSet::Permitted)?;
+    kept.retain(|capability| needed.contains(capability));
+    caps::set(None, CapSet::Effective, &kept)?;
+    caps::set(None, CapSet::Permitted, &kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_images_entries_follow_ours_without_hamis_limiter() {
+        let image = b"/a.so:/b.so # /c.so\n/usr/local/vgpu/libvgpu.so\r\n/ours.so\t/d.so";
+        assert_eq!(preload_list(&["/ours.so".into()], image), b"/ours.so\n/a.so\n/b.so\n/d.so\n");
+    }
+}

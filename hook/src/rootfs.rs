@@ -1,0 +1,254 @@
+//! A container's root, which may hold anything.
+//!
+//! Every path is resolved inside it by the kernel, and nothing is opened before it is known to be a plain file. New
+//! files go only into folders that are the container's own: a folder that is the host's, a volume's or read-only is
+//! first covered with a private copy.
+
+#![forbid(unsafe_code)]
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use gpuslice_node::bundle::{Spec, is_tmpfs};
+use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, StatVfsMountFlags, fstat, fstatvfs, mkdirat, openat, openat2,
+    readlinkat, renameat, symlinkat, unlinkat,
+};
+use rustix::io::Errno;
+
+use crate::mounts::{self, Tree, kind, link, mount_id};
+
+const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+const MOST_SYMLINKS: usize = 16;
+/// Bounds on a private copy of a folder. Larger files, and those past the total, are mounted and not copied.
+const MOST_ENTRIES: usize = 4096;
+const LARGEST_COPY: u64 = 256 << 10;
+const MOST_COPIED: u64 = 16 << 20;
+
+pub struct Rootfs {
+    root: OwnedFd,
+    /// The mounts on which we may make files.
+    own: Vec<u64>,
+    /// Copies of folders that were read-only, and will be again.
+    to_seal: Vec<OwnedFd>,
+}
+
+impl Rootfs {
+    /// `path` is in the container's mount namespace, before the runtime has changed its root.
+    pub fn open(path: &Path, spec: &Spec) -> io::Result<Self> {
+        let root = rustix::fs::open(path, PATH_ONLY | OFlags::DIRECTORY, Mode::empty())?;
+        let mut rootfs = Self { own: vec![mount_id(&root)?], root, to_seal: Vec::new() };
+        let uncovered = |mount: &&_| spec.mount_over(oci_spec::runtime::Mount::destination(mount)) == Some(mount);
+        for mount in spec.mounts.iter().filter(|mount| is_tmpfs(mount)).filter(uncovered) {
+            if let Ok(folder) = rootfs.resolve(mount.destination()) {
+                rootfs.own.push(mount_id(folder)?);
+            }
+        }
+        Ok(rootfs)
+    }
+
+    /// A path-only descriptor of what the container will find at `path`.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+        let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let open = || openat2(&self.root, path.as_ref(), PATH_ONLY, Mode::empty(), how);
+        // The kernel asks for another try if anything on the host was renamed while it followed a `..`.
+        Ok((0..1000).map(|_| open()).find(|file| !matches!(file, Err(Errno::AGAIN))).unwrap_or_else(open)?)
+    }
+
+    /// Opens a plain file. Anything else counts as missing, as do the kernel's own files, which may block or be secret.
+    pub fn open_plain(&self, path: impl AsRef<Path>) -> Option<File> {
+        self.resolve(path).ok().filter(is_plain).and_then(|file| File::open(link(&file)).ok())
+    }
+
+    /// The content of a plain file; nothing if there is none.
+    pub fn read(&self, path: &str, most: u64) -> io::Result<Vec<u8>> {
+        let Some(file) = self.open_plain(path) else { return Ok(Vec::new()) };
+        let size = file.metadata()?.len();
+        if size > most {
+            return Err(io::Error::other(format!("the image's {path} is larger than {} KiB", most >> 10)));
+        }
+        let mut bytes = Vec::new();
+        file.take(size).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The folder at `path`, made if it is missing, in which new files are the container's alone.
+    pub fn own_folder(&mut self, path: &Path) -> io::Result<OwnedFd> {
+        let folder = self.folder(path, MOST_SYMLINKS)?;
+        let read_only = fstatvfs(&folder)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+        let is_hosts = rustix::fs::stat(path).is_ok_and(|hosts| fstat(&folder).is_ok_and(|ours| same(&hosts, &ours)));
+        if self.own.contains(&mount_id(&folder)?) && !read_only && !is_hosts {
+            return Ok(folder);
+        }
+        if is_kernels(&folder) || same(&fstat(&folder)?, &fstat(&self.root)?) {
+            return Err(io::Error::other(format!("no file can be made in the container's {}", path.display())));
+        }
+        if !self.own.contains(&mount_id(&folder)?) {
+            mounts::stop_propagation(top_of_mount(&folder)?)?;
+        }
+        let copy = cover_with_copy(&folder)?;
+        self.own.push(mount_id(&copy)?);
+        if read_only {
+            self.to_seal.push(copy.try_clone()?);
+        }
+        Ok(copy)
+    }
+
+    /// The folder at `path`. A symlink that leads nowhere has its target made, inside the root.
+    pub fn folder(&mut self, path: &Path, symlinks: usize) -> io::Result<OwnedFd> {
+        match self.resolve(path) {
+            Ok(folder) if kind(&folder)? == FileType::Directory => return Ok(folder),
+            Ok(_) => return Err(io::Error::other(format!("the image's {} is not a folder", path.display()))),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(_) => {}
+        }
+        let (parent, name) = split(path)?;
+        match readlinkat(self.folder(parent, symlinks)?, name, Vec::new()) {
+            Ok(target) => {
+                let symlinks = symlinks.checked_sub(1).ok_or(Errno::LOOP)?;
+                self.folder(&parent.join(OsString::from_vec(target.into_bytes())), symlinks)
+            }
+            Err(_) => make_entry(self.own_folder(parent)?, name, true),
+        }
+    }
+
+    /// Mounts `tree` at `path`. A file is mounted on whatever has that name, even a symlink.
+    pub fn mount(&mut self, tree: Tree, path: &Path) -> io::Result<OwnedFd> {
+        let (parent, name) = split(path)?;
+        let target = if tree.is_folder()? {
+            self.folder(path, MOST_SYMLINKS)?
+        } else {
+            make_entry(self.own_folder(parent)?, name, false)?
+        };
+        if !self.own.contains(&mount_id(&target)?) {
+            mounts::stop_propagation(top_of_mount(&target)?)?;
+        }
+        if !tree.is_folder()? && kind(&target)? == FileType::Directory {
+            return Err(io::Error::other(format!("the image's {} is a folder; remove it", path.display())));
+        }
+        tree.attach(target)
+    }
+
+    /// Puts a new file in the place of whatever is at `path`.
+    pub fn replace(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let (parent, name) = split(path)?;
+        let folder = self.own_folder(parent)?;
+        let draft = format!(".gpuslice-{}", gpuslice_node::system::random_key());
+        let renamed =
+            write_new(&folder, draft.as_ref(), bytes).and_then(|_| Ok(renameat(&folder, &draft, &folder, name)?));
+        renamed.inspect_err(|_| {
+            let _ = unlinkat(&folder, &draft, AtFlags::empty());
+        })
+    }
+
+    pub fn seal(self) -> io::Result<()> {
+        self.to_seal.iter().try_for_each(mounts::make_read_only)
+    }
+}
+
+pub fn write_new(folder: impl AsFd, name: &OsStr, bytes: &[u8]) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file = File::from(create_in(&folder, || openat(&folder, name, flags, Mode::from(0o644)))?);
+    file.write_all(bytes)?;
+    Ok(file)
+}
+
+/// Makes an empty file or folder unless the name is taken, and gives what has the name, not following a symlink.
+pub fn make_entry(folder: impl AsFd, name: &OsStr, is_folder: bool) -> io::Result<OwnedFd> {
+    let made = if is_folder {
+        create_in(&folder, || mkdirat(&folder, name, Mode::from(0o755)))
+    } else {
+        write_new(&folder, name, &[]).map(drop)
+    };
+    match made {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => entry(folder, name),
+    }
+}
+
+fn entry(folder: impl AsFd, name: &OsStr) -> io::Result<OwnedFd> {
+    Ok(openat(folder, name, PATH_ONLY | OFlags::NOFOLLOW, Mode::empty())?)
+}
+
+/// A file system of a user namespace has no ID for the host's root, so there we act as the folder's owner.
+fn create_in<T>(folder: impl AsFd, create: impl Fn() -> rustix::io::Result<T>) -> io::Result<T> {
+    match create() {
+        Err(Errno::OVERFLOW) => {
+            let owner = fstat(folder)?;
+            let (group, user) = (setfsgid(Gid::from_raw(owner.st_gid)), setfsuid(Uid::from_raw(owner.st_uid)));
+            let created = create();
+            setfsuid(user);
+            setfsgid(group);
+            Ok(created?)
+        }
+        created => Ok(created?),
+    }
+}
+
+/// Covers a folder with a tmpfs that shows the same. Small files are copied: a mount of one would come off when the
+/// host replaces it.
+fn cover_with_copy(folder: &OwnedFd) -> io::Result<OwnedFd> {
+    let names = fs::read_dir(link(folder))?.take(MOST_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
+    let names = names.collect::<io::Result<Vec<OsString>>>()?;
+    if names.len() > MOST_ENTRIES {
+        return Err(io::Error::other(format!("a folder that needs a private copy has over {MOST_ENTRIES} entries")));
+    }
+    let old = fstat(folder)?;
+    let (mode, uid, gid) = (format!("{:o}", old.st_mode & 0o7777), old.st_uid.to_string(), old.st_gid.to_string());
+    let copy = Tree::tmpfs(&[("size", "64m"), ("mode", &mode), ("uid", &uid), ("gid", &gid)])?.attach(folder)?;
+
+    let mut copied = 0;
+    for name in &names {
+        // The descriptor still leads to what is now covered. An entry may have gone since it was listed.
+        let Ok(original) = entry(folder, name) else { continue };
+        let facts = fstat(&original)?;
+        let size = facts.st_size.cast_unsigned();
+        if kind(&original)? == FileType::Symlink {
+            symlinkat(readlinkat(&original, "", Vec::new())?, &copy, name)?;
+        } else if facts.st_dev == old.st_dev && is_plain(&original) && size <= LARGEST_COPY.min(MOST_COPIED - copied) {
+            let mut file = write_new(&copy, name, &[])?;
+            copied += io::copy(&mut File::open(link(&original))?.take(size), &mut file)?;
+            std::os::unix::fs::fchown(&file, Some(facts.st_uid), Some(facts.st_gid))?;
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(facts.st_mode & 0o777))?;
+        } else {
+            let tree = Tree::of_file(&original)?;
+            let target = make_entry(&copy, name, tree.is_folder()?)?;
+            tree.attach(target)?;
+        }
+    }
+    Ok(copy)
+}
+
+/// The root of the mount that a file is on, where its propagation is set. A mounted file is its own.
+fn top_of_mount(file: &OwnedFd) -> io::Result<OwnedFd> {
+    let (mut top, mount) = (file.try_clone()?, mount_id(file)?);
+    while let Ok(parent) = entry(&top, "..".as_ref()) {
+        if mount_id(&parent)? != mount || same(&fstat(&parent)?, &fstat(&top)?) {
+            break;
+        }
+        top = parent;
+    }
+    Ok(top)
+}
+
+fn is_plain(file: &OwnedFd) -> bool {
+    kind(file).is_ok_and(|kind| kind == FileType::RegularFile) && !is_kernels(file)
+}
+
+fn is_kernels(file: &OwnedFd) -> bool {
+    fstatfs(file).map_or(true, |system| [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&system.filesystem_type()))
+}
+
+pub fn same(a: &Stat, b: &Stat) -> bool {
+    (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or_else(|| ErrorKind::NotFound.into())
+}

@@ -1,0 +1,255 @@
+//! The records that admitting one container would write. Nothing here touches the host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
+
+use gpuslice_region::MAX_LOG_PATH;
+
+use crate::bundle::{Demand, Engine, Grant, Pod, Role, Spec};
+use crate::config::Config;
+use crate::driver::{Inventory, Survey};
+use crate::log::Level;
+use crate::placement::Host;
+use crate::request::{DEFAULT_WEIGHT, Memory, PerGpu, Request, bad_value, foreign};
+use crate::slice::{self, Container, GpuSlice, Member, OwnLimits, Slice, lesser};
+use crate::system::{Moment, Process, random_key};
+use crate::units::{Bytes, Percent, Uuid};
+use crate::{Error, Result};
+
+/// A container that needs slices.
+pub struct Applicant<'a> {
+    pub container: Container,
+    pub role: &'a Role,
+    pub engine: Engine,
+    /// The reservation lasts while this process does.
+    pub holder: Process,
+    pub arrived: Moment,
+    pod: Option<Pod>,
+    log_level: Option<Level>,
+    log_file: Option<String>,
+}
+
+impl<'a> Applicant<'a> {
+    pub fn new(container: Container, spec: &Spec, role: &'a Role, engine: Engine, holder: Process) -> Result<Self> {
+        const LEVEL: &str = "GPUSLICE_LOG_LEVEL";
+        const FILE: &str = "GPUSLICE_LOG_FILE";
+        let variable = |name| spec.variables.get(name).filter(|text| !text.is_empty());
+        let level = variable(LEVEL).map(|text| text.parse().map_err(|why: String| bad_value(LEVEL, text, &why)));
+        if let Some(path) = variable(FILE).filter(|path| !path.starts_with('/') || path.len() > MAX_LOG_PATH) {
+            let cure = format!("write an absolute path in the container, of at most {MAX_LOG_PATH} bytes");
+            return Err(bad_value(FILE, path, &cure));
+        }
+        Ok(Self {
+            container,
+            role,
+            engine,
+            holder,
+            arrived: Moment::now(),
+            pod: Pod::from_annotations(&spec.annotations),
+            log_level: level.transpose()?.or_else(|| foreign::log_level(&spec.variables)),
+            log_file: variable(FILE).cloned(),
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// New or changed.
+    pub slices: Vec<Slice>,
+    pub reserves_memory: bool,
+    pub had_choice: bool,
+}
+
+pub fn plan(
+    config: &Config,
+    applicant: &Applicant,
+    survey: &Survey,
+    slices: &[Slice],
+    awaited: &BTreeSet<Uuid>,
+) -> Result<Plan> {
+    let mut plan = Plan::default();
+    for demand in applicant.role.demands() {
+        let existing = pods_slice(demand, slices)?;
+        let others = slices.iter().filter(|other| existing.is_none_or(|own| own.key != other.key)).chain(&plan.slices);
+        let host = Host::new(config, &survey.inventory, &survey.outside, others).with_queue(awaited);
+        let mut slice = match existing {
+            Some(slice) if stays(slice, demand, &survey.inventory)? => slice.clone(),
+            _ => {
+                let request =
+                    existing.map_or_else(|| tightened(demand, &host), |slice| Ok(as_reserved(slice, demand)))?;
+                let choice = host.choice(&request, demand.grant.devices())?;
+                let gpus = host.place(&request, &choice)?;
+                plan.had_choice |= choice.count < choice.cards.len();
+                plan.reserves_memory |= gpus.iter().any(|gpu| gpu.memory.is_some());
+                match existing {
+                    Some(slice) => Slice { gpus, ledger: None, ..slice.clone() },
+                    None => new_slice(applicant, demand, &request, gpus),
+                }
+            }
+        };
+        check_nothing_is_left_open(applicant, demand, &slice, &survey.inventory)?;
+        slice.members.push(member(applicant, demand, &slice, &survey.inventory)?);
+        plan.slices.push(slice);
+    }
+    Ok(plan)
+}
+
+/// The cards that could take any of the container's slices, were they empty.
+pub fn usable_cards(config: &Config, applicant: &Applicant, inventory: &Inventory) -> Vec<Uuid> {
+    let host = Host::new(config, inventory, &BTreeMap::new(), []);
+    let mut cards = Vec::new();
+    for demand in applicant.role.demands() {
+        let Ok(choice) = host.choice(&demand.request, demand.grant.devices()) else { continue };
+        let fits = |card| (0..choice.count).any(|position| host.part(&demand.request, position, card).is_ok());
+        cards.extend(choice.cards.iter().filter(|card| fits(card)).map(|card| card.uuid));
+    }
+    cards
+}
+
+/// The slice that the pod already has for this demand. Its annotations may have been edited since; those do not count.
+fn pods_slice<'a>(demand: &Demand, slices: &'a [Slice]) -> Result<Option<&'a Slice>> {
+    let Some(pod) = &demand.pod else { return Ok(None) };
+    let of_pod = |slice: &&Slice| slice.pod.as_ref().is_some_and(|theirs| theirs.sandbox_id == pod.sandbox_id);
+    let pods: Vec<&Slice> = slices.iter().filter(|slice| slice.owned_by_sandbox).filter(of_pod).collect();
+    let own = pods.iter().find(|slice| slice.pod.as_ref().is_some_and(|theirs| theirs.container == pod.container));
+    if own.is_none() && pods.iter().any(|slice| slice.members.iter().any(|member| member.is_sandbox)) {
+        return Err(Error::Refused(
+            "the pod did not ask for this slice when it was created; put the annotation on a new pod".into(),
+        ));
+    }
+    Ok(own.copied())
+}
+
+/// A sandbox is placed before the device plugin's choice is known. This says whether the slice is where it should be.
+fn stays(slice: &Slice, demand: &Demand, inventory: &Inventory) -> Result<bool> {
+    let Some(granted) = demand.grant.devices().filter(|_| demand.request.devices.is_none()) else { return Ok(true) };
+    let granted = inventory.select(granted)?;
+    let in_common = granted.iter().filter(|card| slice.on(card.uuid).is_some()).count();
+    let (ours, theirs) = (slice.gpus.len(), granted.len());
+    if in_common == theirs || (in_common == ours && demand.request.count.is_some()) {
+        return Ok(true);
+    }
+    if matches!(demand.grant, Grant::Claimed(_)) && theirs > ours {
+        return Err(Error::Refused(format!(
+            "NVIDIA_VISIBLE_DEVICES names {theirs} GPUs, and the pod's slice has {ours}; a variable cannot add one, so \
+             annotate the pod with gpuslice.dev/count={theirs}"
+        )));
+    }
+    if slice.tenants().next().is_some() {
+        return Err(Error::Refused(format!(
+            "the pod's slice is in use ({}), and this container was given another GPU; give it a slice of its own, \
+             with gpuslice.dev/memory.CONTAINER",
+            slice.summary()
+        )));
+    }
+    Ok(false)
+}
+
+/// The request that moves a slice to other cards with the limits that it has.
+fn as_reserved(slice: &Slice, demand: &Demand) -> Request {
+    fn per_gpu<T: Copy + PartialEq>(values: Vec<T>) -> Option<PerGpu<T>> {
+        let alike = values.iter().all(|value| Some(value) == values.first());
+        let listed = PerGpu { listed: values.iter().copied().map(Some).collect(), rest: None };
+        if alike { values.first().copied().map(PerGpu::all) } else { Some(listed) }
+    }
+    Request {
+        memory: per_gpu(slice.gpus.iter().map(|gpu| gpu.memory.map_or(Memory::Unlimited, Memory::Size)).collect()),
+        compute: per_gpu(slice.gpus.iter().map(|gpu| gpu.compute.unwrap_or(Percent(100))).collect()),
+        weight: Some(slice.weight),
+        priority: Some(slice.priority),
+        count: demand.request.count.map(|_| slice.gpus.len()),
+        ..Request::default()
+    }
+}
+
+/// A slice that only one container has need not reserve more than that container lets itself use.
+fn tightened(demand: &Demand, host: &Host) -> Result<Request> {
+    let mut request = demand.request.clone();
+    if demand.pod.is_some() || demand.tighter.is_empty() {
+        return Ok(request);
+    }
+    request.cap_only_when_shared &= demand.tighter.iter().all(|own| own.compute.is_none() || own.cap_only_when_shared);
+    let choice = host.choice(&request, demand.grant.devices())?;
+    if choice.ordered {
+        let limits = choice.cards.iter().enumerate().map(|(position, card)| {
+            let asked = request.memory_at(position).and_then(|memory| memory.on(card.memory));
+            Some(lesser(asked, own_memory(demand, position, card.memory)).map_or(Memory::Unlimited, Memory::Size))
+        });
+        request.memory = Some(PerGpu { listed: limits.collect(), rest: None });
+    }
+    Ok(request)
+}
+
+fn own_memory(demand: &Demand, position: usize, total: Bytes) -> Option<Bytes> {
+    demand.tighter.iter().filter_map(|own| own.memory_at(position)?.on(total)).min()
+}
+
+fn new_slice(applicant: &Applicant, demand: &Demand, request: &Request, gpus: Vec<GpuSlice>) -> Slice {
+    let id = match &demand.pod {
+        Some(Pod { sandbox_id, container: Some(name), .. }) => format!("{sandbox_id}.{name}"),
+        Some(pod) => pod.sandbox_id.clone(),
+        None => applicant.container.id.clone(),
+    };
+    Slice {
+        version: slice::VERSION,
+        key: random_key(),
+        id,
+        pod: demand.pod.clone().or_else(|| applicant.pod.clone()),
+        owned_by_sandbox: demand.pod.is_some(),
+        created_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        arrived: applicant.arrived,
+        provisional: false,
+        gpus,
+        cap_only_when_shared: request.cap_only_when_shared,
+        weight: request.weight.unwrap_or(DEFAULT_WEIGHT),
+        priority: request.priority.unwrap_or_default(),
+        members: Vec::new(),
+        ledger: None,
+    }
+}
+
+/// The shim takes away the cards that the slice lacks, and adds those that it has. The hook alone can do neither.
+fn check_nothing_is_left_open(applicant: &Applicant, demand: &Demand, slice: &Slice, cards: &Inventory) -> Result<()> {
+    if applicant.engine != Engine::HookAlone {
+        return Ok(());
+    }
+    let Some(granted) = demand.grant.devices() else { return Ok(()) };
+    match cards.select(granted)?.iter().find(|card| slice.on(card.uuid).is_none()) {
+        Some(card) => Err(Error::Refused(format!(
+            "the container has GPU {}, which the request leaves out, and the hook alone cannot take it away; drop \
+             devices and count, or use gpuslice-runtime",
+            card.nvml_index
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn member(applicant: &Applicant, demand: &Demand, slice: &Slice, inventory: &Inventory) -> Result<Member> {
+    let own_limits = |(position, gpu): (usize, &GpuSlice)| {
+        let compute = demand.tighter.iter().filter_map(|own| own.compute_at(position)).min();
+        Ok((own_memory(demand, position, inventory.card(gpu.uuid)?.memory), compute))
+    };
+    let mut gpus: Vec<_> = slice.gpus.iter().enumerate().map(own_limits).collect::<Result<_>>()?;
+    if !slice.owned_by_sandbox {
+        // Where the variables are the request itself, they must not hold the slice below a later update.
+        for ((memory, compute), gpu) in gpus.iter_mut().zip(&slice.gpus) {
+            memory.take_if(|own| gpu.memory.is_some_and(|limit| limit <= *own));
+            compute.take_if(|own| gpu.compute.is_some_and(|limit| limit <= *own));
+        }
+    }
+    Ok(Member {
+        key: random_key(),
+        container: applicant.container.clone(),
+        name: applicant.pod.as_ref().and_then(|pod| pod.container.clone()),
+        is_sandbox: matches!(applicant.role, Role::Sandbox(_)),
+        holder: applicant.holder.clone(),
+        own_limits: OwnLimits {
+            gpus,
+            weight: demand.tighter.iter().filter_map(|own| own.weight).filter(|&own| own < slice.weight).min(),
+            priority: demand.tighter.iter().filter_map(|own| own.priority).filter(|&own| own < slice.priority).min(),
+        },
+        log_level: applicant.log_level,
+        log_file: applicant.log_file.clone(),
+        attached: None,
+    })
+}

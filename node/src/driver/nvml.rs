@@ -1,0 +1,95 @@
+//! The host's NVML.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, SystemTime};
+
+use nvml_wrapper::Device;
+use nvml_wrapper::error::NvmlError;
+
+use super::files::{Location, NVML};
+use super::inventory::Card;
+use crate::units::{Bytes, HostPid, NvmlIndex, Uuid};
+use crate::{Context, Result};
+
+/// How far back utilisation looks.
+const RECENT: Duration = Duration::from_secs(3);
+/// How often the driver samples utilisation.
+const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
+
+/// An open NVML. Opening it takes tens of milliseconds, so a long-lived command keeps one.
+pub struct Nvml(nvml_wrapper::Nvml);
+
+impl Nvml {
+    pub fn open(location: &Location) -> Result<Self> {
+        let library = location.library(NVML)?;
+        let nvml = nvml_wrapper::Nvml::builder().lib_path(library.as_os_str()).init();
+        nvml.map(Self).context(|| format!("NVML ({}) does not start; see whether nvidia-smi works", library.display()))
+    }
+
+    pub fn driver_version(&self) -> Result<String> {
+        self.0.sys_driver_version().context(|| "NVML does not give the driver's version")
+    }
+
+    /// The cards that answer. One that has fallen off the bus, or is hidden from us, does not stop the others.
+    pub fn cards(&self) -> Result<Vec<Card>> {
+        let count = self.0.device_count().context(|| "NVML does not count the GPUs")?;
+        let cards = (0..count).map(NvmlIndex).filter_map(|index| {
+            self.card(index).inspect_err(|error| crate::log!(Info, "GPU {index} is left out: {error}")).ok()
+        });
+        Ok(cards.collect())
+    }
+
+    fn card(&self, index: NvmlIndex) -> Result<Card, NvmlError> {
+        let device = self.device(index)?;
+        let memory = device.memory_info().map(|memory| Bytes(memory.total)).ok().filter(|total| total.0 > 0);
+        let unusable = match memory {
+            _ if device.mig_mode().is_ok_and(|mode| mode.current != 0) => Some("it is in MIG mode"),
+            None => Some("NVML does not report its memory"),
+            Some(_) => None,
+        };
+        Ok(Card {
+            uuid: Uuid::try_from(device.uuid()?).map_err(|_| NvmlError::NotSupported)?,
+            nvml_index: index,
+            minor: device.minor_number()?,
+            name: device.name().unwrap_or_default(),
+            memory: memory.unwrap_or_default(),
+            unusable: unusable.map(String::from),
+        })
+    }
+
+    /// The card's handle, for queries that have no method here.
+    pub fn device(&self, index: NvmlIndex) -> Result<Device<'_>, NvmlError> {
+        self.0.device_by_index(index.0)
+    }
+
+    /// What programs hold on the card, without what the driver keeps for itself.
+    pub fn memory_used(&self, index: NvmlIndex) -> Option<Bytes> {
+        self.device(index).and_then(|device| device.memory_info()).map(|memory| Bytes(memory.used)).ok()
+    }
+
+    /// Each process's percentage of the card's time over the last seconds. `None` if the driver does not say.
+    pub fn utilisation(&self, index: NvmlIndex) -> Option<HashMap<HostPid, f64>> {
+        let since = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).ok()?.checked_sub(RECENT)?;
+        let since = u64::try_from(since.as_micros()).ok()?;
+        let samples = match self.device(index).ok()?.process_utilization_stats(since) {
+            Err(NvmlError::NotFound) => Vec::new(),
+            samples => samples.ok()?,
+        };
+        // The driver gives either each period's figure, to the process that then held the card, or one mean for each
+        // process. In the first case a period with no sample was idle.
+        let moments = samples.iter().map(|sample| sample.timestamp).collect::<HashSet<_>>();
+        let processes = samples.iter().map(|sample| sample.pid).collect::<HashSet<_>>();
+        let periods = if samples.len() > processes.len() {
+            RECENT.div_duration_f64(SAMPLE_PERIOD).max(moments.len() as f64)
+        } else {
+            1.0
+        };
+        let mut shares = HashMap::new();
+        for sample in samples {
+            *shares.entry(HostPid(sample.pid)).or_default() += f64::from(sample.sm_util) / periods;
+        }
+        Some(shares)
+    }
+}

@@ -1,0 +1,122 @@
+//! The requests of other GPU-sharing tools, read with those tools' meaning.
+
+use gpuslice_region::MAX_GPUS;
+
+use super::value::{decimal, whole};
+use super::{Device, Devices, Memory, Names, PerGpu, Priority, Request, bad_value, size};
+use crate::Result;
+use crate::log::Level;
+use crate::units::{Bytes, NvmlIndex, Percent};
+
+/// Reads the variables of HAMi, Volcano, Koordinator, Aliyun's gpushare and KAI.
+pub fn from_variables(variables: &Names) -> Result<Request> {
+    let portion = read(variables, "GPU_PORTION", fraction)?;
+    Ok(hami(variables)?.or(&aliyun(variables)?).or(&only_memory(portion)))
+}
+
+/// Reads KAI's annotations, if they are meant for the container of this name.
+pub fn from_annotations(annotations: &Names, container: Option<&str>) -> Result<Request> {
+    let meant_for = annotations.get("gpu-fraction-container-name");
+    if meant_for.zip(container).is_some_and(|(meant, this)| meant != this) {
+        return Ok(Request::default());
+    }
+    let mib = |text: &str| whole(text, 1, u64::MAX).map(Bytes::mib).ok_or("write a whole number of MiB, such as 4096");
+    let memory = read(annotations, "gpu-memory", mib)?.map(Memory::Size);
+    Ok(only_memory(memory.or(read(annotations, "gpu-fraction", fraction)?)))
+}
+
+/// HAMi's `LIBCUDA_LOG_LEVEL`. Its default, 2, and the level below it both mean warnings.
+pub fn log_level(variables: &Names) -> Option<Level> {
+    Some(match whole(variables.get("LIBCUDA_LOG_LEVEL")?, 0, u32::MAX)? {
+        0 => Level::Error,
+        1 | 2 => Level::Warn,
+        3 => Level::Info,
+        _ => Level::Debug,
+    })
+}
+
+/// Whether an entry of a preload list is HAMi's own limiter.
+pub fn is_hami_limiter(library: &str) -> bool {
+    library.rsplit('/').next().is_some_and(|name| name.starts_with("libvgpu.so"))
+}
+
+fn hami(variables: &Names) -> Result<Request> {
+    let memory = numbered(variables, "CUDA_DEVICE_MEMORY_LIMIT", Memory::Unlimited, |text| {
+        match whole(text, 0, u64::MAX).map(Bytes).or_else(|| size(text).ok()) {
+            Some(Bytes(0)) => Ok(Memory::Unlimited),
+            Some(size) => Ok(Memory::Size(size)),
+            None => Err("write a number of bytes, or a size such as 3000m or 4g"),
+        }
+    })?;
+    let compute = numbered(variables, "CUDA_DEVICE_SM_LIMIT", Percent(100), |text| match whole(text, 0, 100) {
+        Some(0) => Ok(Percent(100)),
+        Some(percent) => Ok(Percent(percent)),
+        None => Err("write a whole percentage from 0 to 100"),
+    })?;
+    let policy = variables.get("GPU_CORE_UTILIZATION_POLICY").map(|policy| policy.trim().to_ascii_lowercase());
+    let priority = read(variables, "CUDA_TASK_PRIORITY", |text| match whole(text, 0, u32::MAX) {
+        Some(0) => Ok(Priority::High),
+        Some(1) => Ok(Priority::Normal),
+        Some(_) => Ok(Priority::Low),
+        None => Err("write 0 for high, or 1 for normal"),
+    })?;
+    Ok(Request {
+        memory,
+        compute: compute.filter(|_| policy.as_deref() != Some("disable")),
+        cap_only_when_shared: policy.as_deref() != Some("force"),
+        priority,
+        ..Request::default()
+    })
+}
+
+fn aliyun(variables: &Names) -> Result<Request> {
+    const WANTED: &str = "ALIYUN_COM_GPU_MEM_CONTAINER";
+    let number = |text: &str| whole(text, 0, u32::MAX).ok_or("write a whole number; -1 means that no GPU was found");
+    let Some(units) = read(variables, WANTED, number)?.filter(|&units| units > 0) else {
+        return Ok(Request::default());
+    };
+    let Some(of) = read(variables, "ALIYUN_COM_GPU_MEM_DEV", number)?.filter(|&of| of >= units) else {
+        return Err(bad_value(WANTED, &units.to_string(), "set ALIYUN_COM_GPU_MEM_DEV, the card's units, no lower"));
+    };
+    let index = read(variables, "ALIYUN_COM_GPU_MEM_IDX", number)?;
+    Ok(Request {
+        devices: index.map(|index| Devices::Listed(vec![Device::Index(NvmlIndex(index))])),
+        ..only_memory(Some(Memory::Part(units.into(), of.into())))
+    })
+}
+
+fn only_memory(memory: Option<Memory>) -> Request {
+    Request { memory: memory.map(PerGpu::all), ..Request::default() }
+}
+
+fn fraction(text: &str) -> Result<Memory, &'static str> {
+    match decimal(text.trim()) {
+        Some((digits, scale)) if (1..=scale).contains(&digits) => Ok(Memory::Part(digits, scale)),
+        _ => Err("write a fraction of the card above 0 and at most 1, such as 0.25"),
+    }
+}
+
+/// Reads `NAME` and `NAME_0`, `NAME_1`, ... As in HAMi, a numbered value of `none` yields to the plain one.
+fn numbered<T: Copy + PartialEq>(
+    variables: &Names,
+    name: &str,
+    none: T,
+    parse: impl Fn(&str) -> Result<T, &'static str>,
+) -> Result<Option<PerGpu<T>>> {
+    let rest = read(variables, name, &parse)?;
+    let mut listed = Vec::new();
+    for position in 0..MAX_GPUS {
+        if let Some(value) = read(variables, &format!("{name}_{position}"), &parse)? {
+            listed.resize(position, None);
+            listed.push(Some(if value == none { rest.unwrap_or(none) } else { value }));
+        }
+    }
+    let limits = listed.iter().chain([&rest]).flatten().any(|&value| value != none);
+    Ok(limits.then_some(PerGpu { listed, rest }))
+}
+
+/// An empty value is an absent one, as it is to those tools.
+fn read<T>(names: &Names, name: &str, parse: impl Fn(&str) -> Result<T, &'static str>) -> Result<Option<T>> {
+    let text = names.get(name).filter(|text| !text.trim().is_empty());
+    text.map(|text| parse(text).map_err(|why| bad_value(name, text, why))).transpose()
+}

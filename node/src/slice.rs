@@ -1,0 +1,152 @@
+//! What was granted: the record of one slice.
+
+#![forbid(unsafe_code)]
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::Pod;
+use crate::log::Level;
+use crate::request::Priority;
+use crate::system::{Cgroup, Moment, Process};
+use crate::units::{Bytes, CudaOrdinal, NvmlIndex, Percent, Uuid};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub version: u32,
+    /// Random, and the name of the slice's folder. IDs are users' text, and unique only within one runtime's root.
+    pub key: String,
+    /// The container's ID; for a pod's slice the sandbox's, with `.CONTAINER` if it is one container's own.
+    pub id: String,
+    pub pod: Option<Pod>,
+    /// It comes from the pod's annotations, and outlasts each of its containers.
+    pub owned_by_sandbox: bool,
+    /// Seconds since 1970.
+    pub created_at: u64,
+    /// When the request arrived. Slices are listed in this order.
+    pub arrived: Moment,
+    /// It was placed on an old figure for the memory outside slices, and the hook must check a new one.
+    pub provisional: bool,
+    /// The ledger counts by position in this list.
+    pub gpus: Vec<GpuSlice>,
+    pub cap_only_when_shared: bool,
+    pub weight: u32,
+    pub priority: Priority,
+    /// The slice lasts while any of these does.
+    pub members: Vec<Member>,
+    /// The device and inode of its ledger, once a container has needed one.
+    pub ledger: Option<(u64, u64)>,
+}
+
+/// A slice's part of one card.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuSlice {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    pub memory: Option<Bytes>,
+    pub compute: Option<Percent>,
+}
+
+/// Names one container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    /// The runtime's `--root`, empty for its default. A hook with no shim is not told.
+    pub root: Option<PathBuf>,
+    pub bundle: PathBuf,
+}
+
+/// A container that uses a slice, or a pod's sandbox that keeps it reserved.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Random, and part of the name of the container's policy file.
+    pub key: String,
+    pub container: Container,
+    /// Its name in its pod.
+    pub name: Option<String>,
+    pub is_sandbox: bool,
+    /// The runtime while it creates the container, and then the container's first process.
+    pub holder: Process,
+    pub own_limits: OwnLimits,
+    pub log_level: Option<Level>,
+    pub log_file: Option<String>,
+    /// What the hook found; there is none before it has run.
+    pub attached: Option<Attachment>,
+}
+
+/// Limits by which one container of a pod holds itself below the pod's slice.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnLimits {
+    /// By the GPU's position in the slice.
+    pub gpus: Vec<(Option<Bytes>, Option<Percent>)>,
+    pub weight: Option<u32>,
+    pub priority: Option<Priority>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub cgroup: Option<Cgroup>,
+    pub pid_namespace: u64,
+    /// How many PID namespaces the container's lies below the host's.
+    pub pid_depth: usize,
+    /// Where the container sees the limiter, the policy and the ledger.
+    pub folder: PathBuf,
+    /// By the GPU's position in the slice; `None` where `CUDA_VISIBLE_DEVICES` hides it.
+    pub ordinals: Vec<Option<CudaOrdinal>>,
+    /// Why the container's program will not load the limiter.
+    pub unloadable: Option<String>,
+}
+
+impl Container {
+    pub fn is(&self, other: &Self) -> bool {
+        let same_place = match (&self.root, &other.root) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => self.bundle == other.bundle,
+        };
+        self.id == other.id && same_place
+    }
+}
+
+impl Member {
+    /// Without a PID namespace of its own, a container's other processes can outlive its first.
+    pub fn lives(&self) -> bool {
+        let cgroup = self.attached.as_ref().and_then(|attached| attached.cgroup.as_ref());
+        self.holder.lives()
+            || (self.holder.is_of_this_boot() && cgroup.and_then(Cgroup::processes).is_some_and(|all| !all.is_empty()))
+    }
+}
+
+impl Slice {
+    /// The containers that use the slice, which a sandbox does not.
+    pub fn tenants(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| !member.is_sandbox)
+    }
+
+    pub fn on(&self, card: Uuid) -> Option<&GpuSlice> {
+        self.gpus.iter().find(|gpu| gpu.uuid == card)
+    }
+
+    /// The limits that hold in one of its containers, on the GPU at this position.
+    pub fn limits_of(&self, member: &Member, position: usize) -> (Option<Bytes>, Option<Percent>) {
+        let (memory, compute) = member.own_limits.gpus.get(position).copied().unwrap_or_default();
+        (lesser(self.gpus[position].memory, memory), lesser(self.gpus[position].compute, compute))
+    }
+
+    /// `4 GiB and 25% on GPU 0`, for logs and events.
+    pub fn summary(&self) -> String {
+        let describe = |gpu: &GpuSlice| {
+            let memory = gpu.memory.map_or("no memory limit".into(), |memory| memory.to_string());
+            let compute = gpu.compute.map(|cap| format!(" and {cap}%")).unwrap_or_default();
+            format!("{memory}{compute} on GPU {}", gpu.nvml_index)
+        };
+        self.gpus.iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// The tighter of two limits, where `None` is no limit.
+pub fn lesser<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}

@@ -1,0 +1,69 @@
+//! Locks and atomic writes in the state folder.
+
+#![forbid(unsafe_code)]
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, flock};
+use serde::Serialize;
+
+use crate::{Context, Error, Result};
+
+/// Only root may enter: whoever can open a folder can lock it, and hold up every container's start.
+pub fn make_folder(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| failure("make", path, &error))
+}
+
+/// Makes the folder if it is missing, and locks it until the file is closed or its holder dies.
+pub fn lock(folder: &Path) -> Result<File> {
+    make_folder(folder)?;
+    let file = File::open(folder).map_err(|error| failure("open", folder, &error))?;
+    rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))
+        .context(|| format!("cannot lock {}", folder.display()))?;
+    Ok(file)
+}
+
+/// Locks a file or folder that exists, unless somebody else has.
+pub fn try_lock(path: &Path) -> Option<File> {
+    File::open(path).ok().filter(|file| flock(file, FlockOperation::NonBlockingLockExclusive).is_ok())
+}
+
+/// Replaces a file in one step, under its folder's lock. Nothing is synced: no state outlives the boot.
+pub fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let draft = path.with_extension("new");
+    let write = || {
+        let mut file = OpenOptions::new().write(true).create(true).truncate(true).open(&draft)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        file.write_all(bytes)?;
+        fs::rename(&draft, path)
+    };
+    write().map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        failure("write", path, &error)
+    })
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write(path, &serde_json::to_vec(value).context(|| format!("cannot write {}", path.display()))?, 0o600)
+}
+
+/// What is in a folder. One that is missing is empty.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Ok(entries) => Ok(entries.flatten().map(|entry| entry.path()).collect()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) => Err(failure("read", folder, &error)),
+    }
+}
+
+pub fn failure(verb: &str, path: &Path, error: &io::Error) -> Error {
+    let cure = match error.kind() {
+        ErrorKind::PermissionDenied => "; run gpuslice as root",
+        ErrorKind::StorageFull | ErrorKind::ReadOnlyFilesystem => "; make room there, or set state_dir in the config",
+        _ => "",
+    };
+    Error::Host(format!("cannot {verb} {}: {error}{cure}", path.display()))
+}

@@ -1,0 +1,146 @@
+//! The state folder.
+//!
+//! | path | holds |
+//! |---|---|
+//! | `slices/KEY/record.json` | a slice; the records are the truth, and everything else follows from them |
+//! | `slices/KEY/policy-MEMBER` | the policy of one of its containers |
+//! | `slices/KEY/ledger/` | a tmpfs with its ledger |
+//! | `unsettled` | is there while policies may lag behind the records |
+//! | `queue/` | a ticket for each request that waits |
+//! | `survey/` | what the driver last said |
+//! | `lib/` | the limiter |
+//! | `run/` | the bundles of `gpuslice run` |
+//!
+//! Writers take one lock, on the folder itself. Readers take none, since a record is replaced in one step.
+
+pub mod disk;
+pub mod ledger;
+mod policy;
+pub(crate) mod queue;
+mod transaction;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+pub use transaction::Transaction;
+
+use crate::config::Config;
+use crate::slice::{self, Member, Slice};
+use crate::text::excerpt;
+use crate::{Error, Result};
+
+const RECORD: &str = "record.json";
+
+#[derive(Clone, Copy)]
+pub struct Store<'a> {
+    pub config: &'a Config,
+}
+
+impl<'a> Store<'a> {
+    pub fn new(config: &'a Config) -> Self {
+        Self { config }
+    }
+
+    /// The slices that still have a container, in order of arrival. If a container is simply gone, or a writer died
+    /// half-way, it also puts that right, unless a writer is at work.
+    pub fn slices(self) -> Result<Vec<Slice>> {
+        let (mut slices, strays) = self.records()?;
+        let mut untidy = !strays.is_empty() || self.unsettled_path().exists();
+        for slice in &mut slices {
+            let before = slice.members.len();
+            slice.members.retain(Member::lives);
+            untidy |= slice.members.len() < before;
+        }
+        slices.retain(|slice| !slice.members.is_empty());
+        if untidy && let Some(lock) = disk::try_lock(&self.config.state_dir) {
+            // A reader can answer even where it cannot write.
+            let _ = Transaction::run(self, lock, |_| Ok(()));
+        }
+        Ok(slices)
+    }
+
+    /// Runs `change` alone on the host. Before it, slices whose containers are gone are released; after it, every
+    /// policy that it affects is published.
+    pub fn transact<T>(self, change: impl FnOnce(&mut Transaction) -> Result<T>) -> Result<T> {
+        Transaction::run(self, disk::lock(&self.config.state_dir)?, change)
+    }
+
+    /// Whether there is anything at all to release.
+    pub fn is_empty(self) -> bool {
+        fs::read_dir(self.slices_folder()).map_or(true, |mut entries| entries.next().is_none())
+    }
+
+    pub fn policy_path(self, slice: &Slice, member: &Member) -> PathBuf {
+        self.folder(slice).join(format!("policy-{}", member.key))
+    }
+
+    /// Every record, living or not, and the folders that have none that can be read.
+    pub(crate) fn records(self) -> Result<(Vec<Slice>, Vec<PathBuf>)> {
+        let (mut slices, mut strays) = (Vec::new(), Vec::new());
+        for folder in disk::list(&self.slices_folder())? {
+            match read_record(&folder)? {
+                Some(slice) => slices.push(slice),
+                None => strays.push(folder),
+            }
+        }
+        slices.sort_by(|a, b| (a.arrived, &a.id).cmp(&(b.arrived, &b.id)));
+        Ok((slices, strays))
+    }
+
+    fn slices_folder(self) -> PathBuf {
+        self.config.state_dir.join("slices")
+    }
+
+    fn folder(self, slice: &Slice) -> PathBuf {
+        self.slices_folder().join(&slice.key)
+    }
+
+    fn unsettled_path(self) -> PathBuf {
+        self.config.state_dir.join("unsettled")
+    }
+}
+
+fn read_record(folder: &Path) -> Result<Option<Slice>> {
+    let path = folder.join(RECORD);
+    let bytes = match fs::read(&path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+        bytes => bytes.map_err(|error| disk::failure("read", &path, &error))?,
+    };
+    let slice = serde_json::from_slice::<Slice>(&bytes).ok();
+    let stated = || serde_json::from_slice::<serde_json::Value>(&bytes).ok()?["version"].as_u64();
+    match slice.as_ref().map(|slice| slice.version.into()).or_else(stated) {
+        Some(version) if version > slice::VERSION.into() => Err(Error::Host(format!(
+            "{} has version {version}, and this gpuslice reads version {}; go back to the newer gpuslice until its \
+             containers have ended",
+            path.display(),
+            slice::VERSION
+        ))),
+        _ => Ok(slice.filter(|slice| folder.file_name() == Some(slice.key.as_ref()))),
+    }
+}
+
+/// The slice that a user means: by its ID or key, a container's ID, `namespace/pod[/container]`, or the start of an ID.
+pub fn find<'a>(slices: &'a [Slice], name: &str) -> Result<&'a Slice> {
+    let ids = |slice: &'a Slice| slice.tenants().map(|member| &member.container.id).chain([&slice.id, &slice.key]);
+    let path = |slice: &Slice| slice.pod.as_ref().map(crate::bundle::Pod::path);
+    let member_path = |slice: &Slice, member: &Member| Some(format!("{}/{}", path(slice)?, member.name.as_ref()?));
+    let tests: [&dyn Fn(&'a Slice) -> bool; 3] = [
+        &|slice| ids(slice).any(|id| id == name) || path(slice).as_deref() == Some(name),
+        &|slice| slice.tenants().any(|member| member_path(slice, member).as_deref() == Some(name)),
+        &|slice| !name.is_empty() && ids(slice).any(|id| id.starts_with(name) && *id != slice.key),
+    ];
+    for test in tests {
+        match slices.iter().filter(|slice| test(slice)).collect::<Vec<_>>()[..] {
+            [] => {}
+            [slice] => return Ok(slice),
+            ref several => {
+                let keys: Vec<_> =
+                    several.iter().map(|slice| format!("{} ({})", slice.key, excerpt(&slice.id))).collect();
+                let (name, keys) = (excerpt(name), keys.join(", "));
+                return Err(Error::Refused(format!("{name} names several slices; write one's key: {keys}")));
+            }
+        }
+    }
+    Err(Error::Refused(format!("there is no slice {}; `gpuslice ps` lists them", excerpt(name))))
+}

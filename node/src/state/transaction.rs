@@ -1,0 +1,122 @@
+//! A change to the records, made under the lock. Whatever step its writer dies at, the next transaction mends it.
+
+#![forbid(unsafe_code)]
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use super::{RECORD, Store, disk, ledger, policy};
+use crate::slice::{Member, Slice};
+use crate::{Result, log, schedule};
+
+pub struct Transaction<'a> {
+    pub store: Store<'a>,
+    slices: Vec<Slice>,
+    /// The keys of the slices that the caller saved. If their policies cannot be published, the caller has failed.
+    saved: Vec<String>,
+    unsettled: bool,
+}
+
+impl<'a> Transaction<'a> {
+    pub(super) fn run<T>(store: Store<'a>, _lock: File, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (slices, strays) = store.records()?;
+        let mut transaction = Self { store, slices, saved: Vec::new(), unsettled: store.unsettled_path().exists() };
+        for folder in strays {
+            if folder.join(RECORD).exists() {
+                log!(Warn, "the record in {} is damaged; its container stays limited, unlisted", folder.display());
+            }
+            transaction.unsettle();
+            remove_folder(&folder);
+        }
+        transaction.drop_members(|member| !member.lives());
+        let outcome = change(&mut transaction);
+        let published = transaction.publish();
+        outcome.and_then(|value| published.map(|()| value))
+    }
+
+    /// In order of arrival.
+    pub fn slices(&self) -> &[Slice] {
+        &self.slices
+    }
+
+    /// Adds a slice, or replaces the one with its key.
+    pub fn save(&mut self, slice: Slice) -> Result<()> {
+        self.unsettle();
+        let (folder, known) = (self.store.folder(&slice), self.slices.iter().position(|old| old.key == slice.key));
+        if let Err(error) = disk::make_folder(&folder).and_then(|()| disk::write_json(&folder.join(RECORD), &slice)) {
+            let _ = fs::remove_dir(folder);
+            return Err(error);
+        }
+        self.saved.push(slice.key.clone());
+        match known {
+            Some(index) => self.slices[index] = slice,
+            None => {
+                let place = self.slices.partition_point(|old| (old.arrived, &old.id) <= (slice.arrived, &slice.id));
+                self.slices.insert(place, slice);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes containers out of their slices, and releases each slice that has none left. It works on a full disk.
+    pub fn drop_members(&mut self, is_gone: impl Fn(&Member) -> bool) {
+        for mut slice in std::mem::take(&mut self.slices) {
+            let gone: Vec<Member> = slice.members.extract_if(.., |member| is_gone(member)).collect();
+            if slice.members.is_empty() {
+                self.release(&slice);
+                continue;
+            }
+            if !gone.is_empty() {
+                self.unsettle();
+                for member in &gone {
+                    let _ = fs::remove_file(self.store.policy_path(&slice, member));
+                }
+                // If this fails, the next transaction finds them gone again.
+                let _ = disk::write_json(&self.store.folder(&slice).join(RECORD), &slice);
+            }
+            self.slices.push(slice);
+        }
+    }
+
+    /// The one place where a slice ends. Its ledger can still be read on entry.
+    fn release(&mut self, slice: &Slice) {
+        self.unsettle();
+        remove_folder(&self.store.folder(slice));
+        log!(Info, "released {}: {}", slice.id, slice.summary());
+    }
+
+    fn unsettle(&mut self) {
+        if !std::mem::replace(&mut self.unsettled, true) {
+            // Without the mark, only the mending after a crash comes later: at the next change.
+            let _ = File::create(self.store.unsettled_path());
+        }
+    }
+
+    fn publish(&self) -> Result<()> {
+        if !self.unsettled {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for (slice, member, wanted) in schedule::policies(&self.slices, self.store.config) {
+            let in_use = member.attached.is_some();
+            match policy::publish(&self.store.policy_path(slice, member), &wanted, in_use) {
+                Ok(()) => {}
+                Err(error) if self.saved.contains(&slice.key) => outcome = Err(error),
+                Err(error) => log!(Warn, "{} keeps its last limits: {error}", slice.id),
+            }
+        }
+        if outcome.is_ok() {
+            let _ = fs::remove_file(self.store.unsettled_path());
+        }
+        outcome
+    }
+}
+
+/// The record goes first: a folder without one is a stray, which the next transaction removes.
+fn remove_folder(folder: &Path) {
+    let _ = fs::remove_file(folder.join(RECORD));
+    ledger::remove(folder);
+    if let Err(error) = fs::remove_dir_all(folder).or_else(|_| fs::remove_file(folder)) {
+        log!(Warn, "cannot remove {}: {error}", folder.display());
+    }
+}

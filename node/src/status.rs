@@ -1,0 +1,292 @@
+//! What the cards and slices are doing now. These types are the JSON of `gpus`, `ps` and `inspect`.
+//!
+//! Limits come from the records and PIDs from the kernel. Use comes from the ledgers, so it is each tenant's own word.
+
+#![forbid(unsafe_code)]
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpuslice_region::ledger::{ProcessUsage, Usage};
+use serde::Serialize;
+
+use crate::bundle::Pod;
+use crate::config::Config;
+use crate::driver::{Nvml, Survey};
+use crate::placement::{Host, Room};
+use crate::request::Priority;
+use crate::slice::{Member, Slice};
+use crate::state::{Store, ledger};
+use crate::system::{self, Cgroup};
+use crate::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, NvmlIndex, Percent, Uuid};
+
+#[derive(Debug, Clone, Serialize)]
+pub struct CardStatus {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    pub minor: u32,
+    pub name: String,
+    pub driver_version: String,
+    pub memory_total_bytes: Bytes,
+    /// After headroom and overcommit.
+    pub memory_reservable_bytes: Bytes,
+    pub memory_reserved_bytes: Bytes,
+    pub memory_outside_bytes: Bytes,
+    pub memory_free_bytes: Bytes,
+    pub compute_reserved_percent: u32,
+    pub slices: usize,
+    pub unusable: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct SliceStatus {
+    pub id: String,
+    pub key: String,
+    pub pod: Option<Pod>,
+    pub created_at: u64,
+    pub weight: u32,
+    pub priority: Priority,
+    /// The tenant has ruined its ledger, so its use is unknown and shows as zero.
+    pub ledger_damaged: bool,
+    /// Why a container's program cannot load the limiter.
+    pub limiter_unloadable: Option<String>,
+    pub gpus: Vec<GpuStatus>,
+    /// Those that hold a slot in the ledger.
+    pub processes: Vec<ProcessStatus>,
+    pub containers: Vec<ContainerStatus>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct GpuStatus {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    /// In the slice's first container.
+    pub cuda_ordinal: Option<CudaOrdinal>,
+    pub memory_limit_bytes: Option<Bytes>,
+    pub memory_used_bytes: Bytes,
+    pub memory_peak_bytes: Bytes,
+    pub refusals: u64,
+    pub last_refused_bytes: Bytes,
+    pub compute_limit_percent: Option<Percent>,
+    pub utilisation_percent: Option<f64>,
+    pub held_back_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct ProcessStatus {
+    pub container_pid: ContainerPid,
+    /// `None`, like the next two, if the kernel knows no such process in the slice's containers.
+    pub host_pid: Option<HostPid>,
+    pub container_id: Option<String>,
+    pub name: Option<String>,
+    pub memory_used_bytes: Bytes,
+    /// In the order of the slice's `gpus`.
+    pub memory_used_bytes_by_gpu: Vec<Bytes>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct ContainerStatus {
+    pub id: String,
+    /// In its pod.
+    pub name: Option<String>,
+    pub runtime_root: Option<PathBuf>,
+    pub bundle: PathBuf,
+    /// Its first process; `None` while it is being created.
+    pub host_pid: Option<HostPid>,
+    pub cgroup: Option<PathBuf>,
+    pub limiter_unloadable: Option<String>,
+    pub gpus: Vec<ContainerGpu>,
+}
+
+/// A card as one container has it. A pod's variables can put these limits below the slice's.
+#[derive(Debug, Clone, Serialize)]
+pub struct ContainerGpu {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    pub cuda_ordinal: Option<CudaOrdinal>,
+    pub memory_limit_bytes: Option<Bytes>,
+    pub compute_limit_percent: Option<Percent>,
+}
+
+/// One process of a container, whether it uses the GPU or not.
+#[derive(Debug, Clone, Serialize)]
+pub struct PidPair {
+    pub container_id: String,
+    pub container_pid: ContainerPid,
+    pub host_pid: HostPid,
+    pub name: String,
+    /// What the process calls itself, which differs if it has made a PID namespace of its own.
+    #[serde(skip)]
+    own_pid: u32,
+}
+
+pub fn cards(config: &Config, survey: &Survey, slices: &[Slice]) -> Vec<CardStatus> {
+    let status = |room: &Room| CardStatus {
+        uuid: room.card.uuid,
+        nvml_index: room.card.nvml_index,
+        minor: room.card.minor,
+        name: room.card.name.clone(),
+        driver_version: survey.inventory.driver_version.clone(),
+        memory_total_bytes: room.card.memory,
+        memory_reservable_bytes: room.capacity,
+        memory_reserved_bytes: room.reserved,
+        memory_outside_bytes: room.outside,
+        memory_free_bytes: room.free(),
+        compute_reserved_percent: room.capped_percent,
+        slices: room.slices,
+        unusable: room.card.unusable.clone(),
+    };
+    Host::new(config, &survey.inventory, &survey.outside, slices).rooms.iter().map(status).collect()
+}
+
+/// Looks at slices, which come from [`Store::slices`]. Make a new one for each pass: it keeps what it has seen.
+pub struct Observer<'a> {
+    ledgers: ledger::Reader<'a>,
+    by_namespace: OnceCell<HashMap<u64, Vec<HostPid>>>,
+}
+
+impl<'a> Observer<'a> {
+    pub fn new(config: &'a Config) -> Self {
+        Self { ledgers: ledger::Reader::new(Store::new(config)), by_namespace: OnceCell::new() }
+    }
+
+    pub fn status(&self, slice: &Slice) -> SliceStatus {
+        let usage = self.ledgers.usage(slice);
+        let containers: Vec<ContainerStatus> = slice.tenants().map(|member| container(slice, member)).collect();
+        let ledger_damaged = usage.is_none() && containers.iter().any(|container| container.host_pid.is_some());
+        let usage = usage.unwrap_or_default();
+        let gpus = slice.gpus.iter().zip(usage.gpus).enumerate().map(|(position, (gpu, used))| GpuStatus {
+            uuid: gpu.uuid,
+            nvml_index: gpu.nvml_index,
+            cuda_ordinal: containers.first().and_then(|container| container.gpus[position].cuda_ordinal),
+            memory_limit_bytes: gpu.memory,
+            memory_used_bytes: Bytes(used.used_bytes),
+            memory_peak_bytes: Bytes(used.peak_bytes),
+            refusals: used.refusals,
+            last_refused_bytes: Bytes(used.last_refused_bytes),
+            compute_limit_percent: gpu.compute,
+            utilisation_percent: match used.utilisation {
+                None if usage.processes.is_empty() && !ledger_damaged => Some(0.0),
+                metered => metered.map(|hundredths| f64::from(hundredths) / 100.0),
+            },
+            held_back_seconds: Duration::from_nanos(used.held_ns).as_secs_f64(),
+        });
+        SliceStatus {
+            id: slice.id.clone(),
+            key: slice.key.clone(),
+            pod: slice.pod.clone(),
+            created_at: slice.created_at,
+            weight: slice.weight,
+            priority: slice.priority,
+            ledger_damaged,
+            limiter_unloadable: containers.iter().find_map(|container| container.limiter_unloadable.clone()),
+            gpus: gpus.collect(),
+            processes: self.processes(slice, &usage),
+            containers,
+        }
+    }
+
+    /// The kernel's list of a container's processes: its cgroup's, or failing that its PID namespace's.
+    pub fn host_pids(&self, member: &Member) -> Vec<HostPid> {
+        let Some(attached) = member.attached.as_ref().filter(|_| member.holder.is_visible()) else { return Vec::new() };
+        attached.cgroup.as_ref().and_then(Cgroup::processes).unwrap_or_else(|| {
+            if attached.pid_namespace == system::own_pid_namespace() {
+                return vec![member.holder.pid];
+            }
+            let all = self.by_namespace.get_or_init(system::processes_by_namespace);
+            all.get(&attached.pid_namespace).cloned().unwrap_or_default()
+        })
+    }
+
+    pub fn pid_map(&self, slice: &Slice) -> Vec<PidPair> {
+        let pair = |member: &Member, host_pid| {
+            let (name, pids) = system::name_and_pids(host_pid)?;
+            let container_pid = ContainerPid(*pids.get(member.attached.as_ref()?.pid_depth)?);
+            Some(PidPair {
+                container_id: member.container.id.clone(),
+                container_pid,
+                host_pid,
+                name,
+                own_pid: *pids.last()?,
+            })
+        };
+        let pairs = |member| self.host_pids(member).into_iter().filter_map(move |host_pid| pair(member, host_pid));
+        slice.tenants().flat_map(pairs).collect()
+    }
+
+    fn processes(&self, slice: &Slice, usage: &Usage) -> Vec<ProcessStatus> {
+        if usage.processes.is_empty() {
+            return Vec::new();
+        }
+        let mut by_own_pid = HashMap::<u32, Vec<PidPair>>::new();
+        for pair in self.pid_map(slice) {
+            by_own_pid.entry(pair.own_pid).or_default().push(pair);
+        }
+        let status = |process: &ProcessUsage| {
+            let pair = match by_own_pid.get(&process.pid).map(Vec::as_slice).unwrap_or_default() {
+                [only] => Some(only),
+                several => {
+                    several.iter().find(|pair| system::pid_namespace(pair.host_pid) == Some(process.pid_namespace))
+                }
+            };
+            let by_gpu: Vec<Bytes> = process.used_bytes.iter().take(slice.gpus.len()).copied().map(Bytes).collect();
+            ProcessStatus {
+                container_pid: pair.map_or(ContainerPid(process.pid), |pair| pair.container_pid),
+                host_pid: pair.map(|pair| pair.host_pid),
+                container_id: pair.map(|pair| pair.container_id.clone()),
+                name: pair.map(|pair| pair.name.clone()),
+                memory_used_bytes: by_gpu.iter().copied().sum(),
+                memory_used_bytes_by_gpu: by_gpu,
+            }
+        };
+        let mut processes: Vec<ProcessStatus> = usage.processes.iter().map(status).collect();
+        processes.sort_by_key(|process| (process.host_pid, process.container_pid));
+        processes
+    }
+}
+
+/// Whether [`add_utilisation`] has anything to add, and so whether NVML is worth opening.
+pub fn lacks_utilisation(slices: &[SliceStatus]) -> bool {
+    slices.iter().flat_map(|slice| &slice.gpus).any(|gpu| gpu.utilisation_percent.is_none())
+}
+
+/// Only a capped slice meters itself. For the others, this adds up NVML's recent samples of their processes.
+pub fn add_utilisation(slices: &mut [SliceStatus], nvml: &Nvml) {
+    let mut cards = HashMap::new();
+    for slice in slices.iter_mut().filter(|slice| !slice.ledger_damaged) {
+        for gpu in slice.gpus.iter_mut().filter(|gpu| gpu.utilisation_percent.is_none()) {
+            let Some(shares) = cards.entry(gpu.nvml_index).or_insert_with(|| nvml.utilisation(gpu.nvml_index)) else {
+                continue;
+            };
+            let ours = slice.processes.iter().filter_map(|process| shares.get(&process.host_pid?));
+            gpu.utilisation_percent = Some((ours.fold(0.0, |sum, share| sum + share).min(100.0) * 10.0).round() / 10.0);
+        }
+    }
+}
+
+fn container(slice: &Slice, member: &Member) -> ContainerStatus {
+    let attached = member.attached.as_ref();
+    let gpus = slice.gpus.iter().enumerate().map(|(position, gpu)| {
+        let (memory_limit_bytes, compute_limit_percent) = slice.limits_of(member, position);
+        let cuda_ordinal = attached.and_then(|attached| *attached.ordinals.get(position)?);
+        ContainerGpu {
+            uuid: gpu.uuid,
+            nvml_index: gpu.nvml_index,
+            cuda_ordinal,
+            memory_limit_bytes,
+            compute_limit_percent,
+        }
+    });
+    ContainerStatus {
+        id: member.container.id.clone(),
+        name: member.name.clone(),
+        runtime_root: member.container.root.clone().filter(|root| !root.as_os_str().is_empty()),
+        bundle: member.container.bundle.clone(),
+        host_pid: attached.map(|_| member.holder.pid),
+        cgroup: attached.and_then(|attached| Some(attached.cgroup.as_ref()?.path.clone())),
+        limiter_unloadable: attached.and_then(|attached| attached.unloadable.clone()),
+        gpus: gpus.collect(),
+    }
+}

@@ -1,0 +1,208 @@
+//! What the kernel says of the boot, the time and processes.
+
+#![forbid(unsafe_code)]
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::units::HostPid;
+use crate::{Context, Result};
+
+/// How many cgroups of one container are searched. A tenant can make any number.
+const MOST_CGROUPS: usize = 1024;
+
+/// Nanoseconds since the boot. Unlike an `Instant`, it can be stored, and compared between processes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    pub const ZERO: Self = Self(0);
+
+    pub fn now() -> Self {
+        let now = clock_gettime(ClockId::Boottime);
+        Self((now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned())
+    }
+}
+
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    ID.trim()
+}
+
+/// A name for a file that no other has, and that owes nothing to what users wrote.
+pub fn random_key() -> String {
+    use std::hash::BuildHasher;
+    format!("{:016x}", std::hash::RandomState::new().hash_one(Moment::now().0))
+}
+
+/// One process, told apart from any later one with its PID.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: HostPid,
+    start_ticks: u64,
+    boot_id: String,
+    /// The PID namespace in which `pid` has its meaning.
+    seen_from: u64,
+}
+
+impl Process {
+    pub fn this() -> Result<Self> {
+        Self::find(HostPid(std::process::id()))
+    }
+
+    pub fn find(pid: HostPid) -> Result<Self> {
+        let (start_ticks, _) = stat(pid).context(|| format!("cannot find the process {pid}"))?;
+        Ok(Self { pid, start_ticks, boot_id: boot_id().into(), seen_from: own_pid_namespace() })
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot_id == boot_id()
+    }
+
+    /// Whether its PID means the same here as where it was recorded.
+    pub fn is_visible(&self) -> bool {
+        self.is_of_this_boot() && self.seen_from == own_pid_namespace()
+    }
+
+    /// In doubt, yes: a reservation must not end under a running container.
+    pub fn lives(&self) -> bool {
+        if !self.is_visible() {
+            return self.is_of_this_boot();
+        }
+        match stat(self.pid) {
+            Ok((start_ticks, running)) => running && start_ticks == self.start_ticks,
+            Err(error) => error.kind() != io::ErrorKind::NotFound && error.raw_os_error() != Some(nix::libc::ESRCH),
+        }
+    }
+}
+
+/// When the process started, and whether any thread of it still runs.
+fn stat(pid: HostPid) -> io::Result<(u64, bool)> {
+    let text = read(format!("/proc/{pid}/stat"))?;
+    // The name before these fields is the process's own choice, and may hold anything.
+    let fields: Vec<&str> = text.rsplit(')').next().unwrap_or_default().split_ascii_whitespace().take(20).collect();
+    let start_ticks = fields.get(19).and_then(|ticks| ticks.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
+    Ok((start_ticks, !matches!(fields[0], "Z" | "X") || !matches!(fields[17], "0" | "1")))
+}
+
+/// The inode of the process's PID namespace.
+pub fn pid_namespace(pid: HostPid) -> Option<u64> {
+    fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|namespace| namespace.ino())
+}
+
+pub fn own_pid_namespace() -> u64 {
+    static INODE: LazyLock<u64> = LazyLock::new(|| fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino()));
+    *INODE
+}
+
+/// The process's name, and its PID in each namespace from ours down to its own.
+pub fn name_and_pids(pid: HostPid) -> Option<(String, Vec<u32>)> {
+    let status = read(format!("/proc/{pid}/status")).ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let pids = field("NSpid:")?.split_ascii_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
+    Some((field("Name:")?.trim().into(), pids))
+}
+
+/// Every process of the host, by the inode of its PID namespace.
+pub fn processes_by_namespace() -> HashMap<u64, Vec<HostPid>> {
+    let mut processes = HashMap::<u64, Vec<HostPid>>::new();
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(HostPid)) {
+        if let Some(namespace) = pid_namespace(pid) {
+            processes.entry(namespace).or_default().push(pid);
+        }
+    }
+    processes
+}
+
+/// A container's cgroup, told apart from any later one at its path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cgroup {
+    pub path: PathBuf,
+    inode: u64,
+}
+
+impl Cgroup {
+    /// The cgroup that a new container's first process has to itself, on cgroup v1, v2 or a mix of the two.
+    pub fn of(pid: HostPid) -> Option<Self> {
+        read(format!("/proc/{pid}/cgroup")).ok()?.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let hierarchies = if controllers.is_empty() { &["", "unified"][..] } else { &[controllers] };
+            hierarchies.iter().find_map(|hierarchy| {
+                let path = Path::new("/sys/fs/cgroup").join(hierarchy).join(path.trim_start_matches('/'));
+                let inode = fs::metadata(&path).ok()?.ino();
+                (members(&path)? == [pid]).then_some(Self { path, inode })
+            })
+        })
+    }
+
+    /// The processes in it and below it. `None` if it is gone, or cannot be seen from here.
+    pub fn processes(&self) -> Option<Vec<HostPid>> {
+        let folder = fs::metadata(&self.path).ok().filter(|folder| folder.ino() == self.inode)?;
+        let mut processes = members(&self.path)?;
+        // A folder has two links, and one more for each folder in it.
+        let mut pending = if folder.nlink() > 2 { children(&self.path) } else { Vec::new() };
+        for _ in 0..MOST_CGROUPS {
+            let Some(path) = pending.pop() else { break };
+            processes.extend(members(&path).unwrap_or_default());
+            pending.extend(children(&path));
+        }
+        Some(processes)
+    }
+}
+
+fn members(cgroup: &Path) -> Option<Vec<HostPid>> {
+    Some(read(cgroup.join("cgroup.procs")).ok()?.lines().filter_map(|pid| pid.parse().ok().map(HostPid)).collect())
+}
+
+fn children(cgroup: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()).collect()
+}
+
+/// The kernel's files claim a size of zero, from which `fs::read` would start with reads of 32 bytes.
+fn read(path: impl AsRef<Path>) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_process_lives_until_it_exits_even_if_nobody_reaps_it() {
+        let mut child = Command::new("sleep").arg("60").spawn().unwrap();
+        let process = Process::find(HostPid(child.id())).unwrap();
+        assert!(process.lives());
+        child.kill().unwrap();
+        let id = nix::sys::wait::Id::Pid(nix::unistd::Pid::from_raw(child.id().cast_signed()));
+        nix::sys::wait::waitid(id, nix::sys::wait::WaitPidFlag::WEXITED | nix::sys::wait::WaitPidFlag::WNOWAIT)
+            .unwrap();
+        assert!(!process.lives());
+        child.wait().unwrap();
+        assert!(!process.lives());
+    }
+
+    #[test]
+    fn a_reused_pid_and_an_earlier_boot_are_other_processes() {
+        let this = Process::this().unwrap();
+        assert!(!Process { start_ticks: this.start_ticks + 1, ..this.clone() }.lives());
+        assert!(!Process { boot_id: "earlier".into(), ..this }.lives());
+    }
+
+    #[test]
+    fn a_process_recorded_in_another_pid_namespace_is_taken_to_live() {
+        assert!(Process { pid: HostPid(u32::MAX), seen_from: 1, ..Process::this().unwrap() }.lives());
+    }
+}

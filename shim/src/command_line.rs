@@ -1,0 +1,177 @@
+//! The little of runc's command line that the shim needs. The arguments themselves are passed on as they came.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// runc's and crun's.
+const VERBS: [&str; 19] = [
+    "checkpoint",
+    "create",
+    "delete",
+    "events",
+    "exec",
+    "features",
+    "help",
+    "init",
+    "kill",
+    "list",
+    "pause",
+    "ps",
+    "restore",
+    "resume",
+    "run",
+    "spec",
+    "start",
+    "state",
+    "update",
+];
+const GLOBAL_FLAGS_WITH_VALUE: [&str; 7] =
+    ["root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager"];
+const VERB_FLAGS_WITH_VALUE: [&str; 14] = [
+    "bundle",
+    "b",
+    "config",
+    "console-socket",
+    "pidfd-socket",
+    "pid-file",
+    "preserve-fds",
+    "image-path",
+    "work-path",
+    "manage-cgroups-mode",
+    "empty-ns",
+    "lsm-profile",
+    "lsm-mount-context",
+    "network-lock",
+];
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct CommandLine {
+    pub root: Option<PathBuf>,
+    pub log: Option<PathBuf>,
+    pub json_log: bool,
+    pub verb: Verb,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub enum Verb {
+    /// `create`, `run` or `restore`.
+    Create {
+        id: String,
+        bundle: PathBuf,
+        /// crun's `--config`: the container is made from a file that the hook would not see.
+        other_config: bool,
+    },
+    Delete {
+        id: String,
+    },
+    #[default]
+    Other,
+}
+
+impl CommandLine {
+    /// Never fails: what makes no sense is for the next runtime to refuse.
+    pub fn parse(arguments: &[OsString]) -> Self {
+        let mut line = Self::default();
+        let mut rest = arguments.iter().map(OsString::as_os_str);
+        let verb = loop {
+            let Some(argument) = rest.next() else { return line };
+            match flag(argument, &GLOBAL_FLAGS_WITH_VALUE, &mut rest) {
+                Some(("root", value)) => line.root = value.map(PathBuf::from),
+                Some(("log", value)) => line.log = value.map(PathBuf::from),
+                Some(("log-format", value)) => line.json_log = value == Some("json".as_ref()),
+                // Any other word is the value of a flag that is newer than this list, and must not hide a `create`.
+                None if VERBS.iter().any(|verb| argument == *verb) => break argument,
+                _ => {}
+            }
+        };
+
+        let creates = verb == "create" || verb == "run" || verb == "restore";
+        if !creates && verb != "delete" {
+            return line;
+        }
+        let (mut id, mut bundle, mut other_config) = (None, PathBuf::from("."), false);
+        while let Some(argument) = rest.next() {
+            if argument == "--" {
+                id = rest.next().or(id);
+                break;
+            }
+            match flag(argument, &VERB_FLAGS_WITH_VALUE, &mut rest) {
+                Some(("bundle" | "b", Some(value))) if !value.is_empty() => bundle = value.into(),
+                Some(("config" | "f", _)) => other_config = true,
+                Some(("help" | "h", None)) => return line,
+                // crun reads `-bFOLDER` as getopt does.
+                Some((name, None)) if name.starts_with('b') && !argument.as_bytes().starts_with(b"--") => {
+                    bundle = name[1..].into();
+                }
+                Some(_) => {}
+                None => id = Some(argument),
+            }
+        }
+        if let Some(id) = id.map(|id| id.to_string_lossy().into_owned()) {
+            line.verb = if creates { Verb::Create { id, bundle, other_config } } else { Verb::Delete { id } };
+        }
+        line
+    }
+}
+
+/// Reads `-name`, `--name`, `--name=value`, or `--name value` if the flag is one that takes a value.
+fn flag<'a>(
+    argument: &'a OsStr,
+    with_value: &[&str],
+    rest: &mut impl Iterator<Item = &'a OsStr>,
+) -> Option<(&'a str, Option<&'a OsStr>)> {
+    let text = argument.as_bytes().strip_prefix(b"-").filter(|text| !text.is_empty())?;
+    let mut parts = text.strip_prefix(b"-").unwrap_or(text).splitn(2, |&byte| byte == b'=');
+    let name = std::str::from_utf8(parts.next()?).unwrap_or_default();
+    let value = parts.next().map(OsStr::from_bytes);
+    Some((name, value.or_else(|| with_value.contains(&name).then(|| rest.next()).flatten())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> CommandLine {
+        CommandLine::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())
+    }
+
+    fn create(id: &str, bundle: &str) -> Verb {
+        Verb::Create { id: id.into(), bundle: bundle.into(), other_config: false }
+    }
+
+    #[test]
+    fn reads_what_containerd_sends() {
+        let line = parse("--root /r --log /l --log-format json --systemd-cgroup create --bundle /b --pid-file /p one");
+        let (root, log) = (Some("/r".into()), Some("/l".into()));
+        assert_eq!(line, CommandLine { root, log, json_log: true, verb: create("one", "/b") });
+    }
+
+    #[test]
+    fn every_spelling_of_the_bundle_is_found() {
+        for line in ["run -b /b x", "run -b=/b x", "run -b/b x", "create -bundle /b x", "restore x --bundle=/b"] {
+            assert_eq!(parse(line).verb, create("x", "/b"), "{line}");
+        }
+        assert_eq!(parse("run -d -- x").verb, create("x", "."));
+    }
+
+    #[test]
+    fn a_value_that_looks_like_a_verb_is_not_one() {
+        assert_eq!(parse("--root create state run").verb, Verb::Other);
+        assert_eq!(parse("exec one run --bundle /b x").verb, Verb::Other);
+        assert_eq!(parse("--log run create create").verb, create("create", "."));
+    }
+
+    #[test]
+    fn an_unknown_flag_does_not_hide_a_create() {
+        assert_eq!(parse("--new value create --newer value x").verb, create("x", "."));
+    }
+
+    #[test]
+    fn help_and_incomplete_calls_are_passed_on() {
+        for line in ["create --help x", "create", "--version", "features", "--root", "delete"] {
+            assert_eq!(parse(line).verb, Verb::Other, "{line}");
+        }
+        assert_eq!(parse("delete -f x").verb, Verb::Delete { id: "x".into() });
+    }
+}

@@ -1,0 +1,174 @@
+//! Edits `config.json` as plain JSON, so that fields newer than this program survive.
+//!
+//! A bundle can be used again. Its devices would then look like the engine's grant, so each edit is noted, and undone
+//! before the next. The note is in our hook's entry, which unlike an annotation no tenant or image can write.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use gpuslice_node::bundle::CONFIG_FILE;
+use gpuslice_node::config::{Config, PATH_VARIABLE};
+use gpuslice_node::runtime::{HOOK, ROOT_ARGUMENT};
+use gpuslice_node::slice::Container;
+use gpuslice_node::{Context, Error, Result};
+use oci_spec::runtime::HookBuilder;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+const NOTE: &str = "GPUSLICE_EDITS_V1=";
+const CREATE_HOOKS: &str = "/hooks/createRuntime";
+const STOP_HOOKS: &str = "/hooks/poststop";
+pub const VARIABLES: &str = "/process/env";
+
+/// Each names an array by its JSON pointer.
+#[derive(Serialize, Deserialize)]
+enum Step {
+    Added(String, Value),
+    Removed(String, usize, Value),
+}
+
+pub struct Edit {
+    json: Value,
+    steps: Vec<Step>,
+}
+
+impl Edit {
+    pub fn new(json: Value) -> Self {
+        Self { json, steps: Vec::new() }
+    }
+
+    pub fn add(&mut self, pointer: &str, entry: impl Serialize) -> Result<()> {
+        let entry = serde_json::to_value(entry).context(|| format!("cannot write an entry of {pointer}"))?;
+        array(&mut self.json, pointer)?.push(entry.clone());
+        self.steps.push(Step::Added(pointer.into(), entry));
+        Ok(())
+    }
+
+    pub fn remove(&mut self, pointer: &str, unwanted: impl Fn(&Value) -> bool) {
+        let Some(entries) = self.json.pointer_mut(pointer).and_then(Value::as_array_mut) else { return };
+        while let Some(index) = entries.iter().position(&unwanted) {
+            self.steps.push(Step::Removed(pointer.into(), index, entries.remove(index)));
+        }
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) -> Result<()> {
+        let start = format!("{name}=");
+        self.remove(VARIABLES, |entry| entry.as_str().is_some_and(|entry| entry.starts_with(&start)));
+        self.add(VARIABLES, start + value)
+    }
+
+    /// Adds the hook, in place of any entry for it from `hooks.d`.
+    pub fn finish(mut self, hook: &Path, container: &Container, config: &Config) -> Result<Value> {
+        for pointer in ["/hooks/prestart", CREATE_HOOKS, STOP_HOOKS] {
+            self.remove(pointer, |entry| entry["path"].as_str().is_some_and(|path| Path::new(path).ends_with(HOOK)));
+        }
+        let root = container.root.clone().unwrap_or_default();
+        // With no `env`, a hook would inherit the runtime's.
+        let config = format!("{PATH_VARIABLE}={}", config.file.clone().unwrap_or_default().display());
+        let entry = |env: Vec<String>| {
+            let args = vec![HOOK.into(), format!("{ROOT_ARGUMENT}{}", root.display())];
+            HookBuilder::default().path(hook).args(args).env(env).build().context(|| "cannot describe the hook")
+        };
+        self.add(STOP_HOOKS, entry(vec![config.clone()])?)?;
+        let note = serde_json::to_string(&self.steps).context(|| "cannot note the edits")?;
+        self.add(CREATE_HOOKS, entry(vec![config, format!("{NOTE}{note}")])?)?;
+        Ok(self.json)
+    }
+}
+
+/// Takes back an earlier edit, and keeps what others have changed since. Says whether there was one.
+pub fn undo(json: &mut Value) -> bool {
+    let Some(hooks) = json.pointer_mut(CREATE_HOOKS).and_then(Value::as_array_mut) else { return false };
+    let note = |hook: &Value| -> Option<Vec<Step>> {
+        serde_json::from_str(hook["env"].as_array()?.iter().find_map(|entry| entry.as_str()?.strip_prefix(NOTE))?).ok()
+    };
+    let Some((index, steps)) = hooks.iter().enumerate().find_map(|(index, hook)| Some((index, note(hook)?))) else {
+        return false;
+    };
+    hooks.remove(index);
+    for step in steps.into_iter().rev() {
+        let (Step::Added(pointer, _) | Step::Removed(pointer, ..)) = &step;
+        let Ok(entries) = array(json, pointer) else { continue };
+        match step {
+            Step::Added(_, entry) => {
+                drop(entries.iter().rposition(|other| *other == entry).map(|at| entries.remove(at)))
+            }
+            Step::Removed(_, index, entry) => entries.insert(index.min(entries.len()), entry),
+        }
+    }
+    true
+}
+
+/// Replaces `config.json` in one step, keeping its owner and mode: it may hold secrets.
+pub fn write(bundle: &Path, json: &Value) -> Result<()> {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    let (path, draft) = (bundle.join(CONFIG_FILE), bundle.join(format!(".{CONFIG_FILE}.gpuslice")));
+    let write = || {
+        let old = fs::metadata(&path)?;
+        let _ = fs::remove_file(&draft);
+        let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()))?;
+        file.set_permissions(old.permissions())?;
+        file.write_all(json.to_string().as_bytes())?;
+        fs::rename(&draft, &path)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&draft))).context(|| format!("cannot write {}", path.display()))
+}
+
+/// The array at `pointer`, made with the objects above it if it is missing or null.
+fn array<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Vec<Value>> {
+    let wrong = || Error::Refused(format!("{pointer} in {CONFIG_FILE} is not an array"));
+    let mut value = json;
+    for key in pointer.split('/').skip(1) {
+        if !value.is_null() && !value.is_object() {
+            return Err(wrong());
+        }
+        value = &mut value[key];
+    }
+    if value.is_null() {
+        *value = Value::Array(Vec::new());
+    }
+    value.as_array_mut().ok_or_else(wrong)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn edited(json: Value) -> Value {
+        let mut edit = Edit::new(json);
+        edit.set_variable("A", "new").unwrap();
+        edit.add("/linux/devices", json!({"path": "/dev/nvidia0"})).unwrap();
+        let container = Container { id: "x".into(), root: None, bundle: "/b".into() };
+        edit.finish("/bin/gpuslice-hook".as_ref(), &container, &Config::default()).unwrap()
+    }
+
+    #[test]
+    fn undoing_restores_the_bundle_and_keeps_later_changes() {
+        let original = json!({
+            "process": {"env": ["A=1", "B=2", "A=3"]},
+            "linux": {"devices": [], "newer": {"big": u64::MAX}},
+            "hooks": {"createRuntime": [{"path": "/old/gpuslice-hook"}], "poststop": []},
+        });
+        let mut json = edited(original.clone());
+        assert_eq!(json["process"]["env"], json!(["B=2", "A=new"]));
+        assert_eq!(json["hooks"]["createRuntime"].as_array().unwrap().len(), 1);
+
+        json["hostname"] = json!("later");
+        assert!(undo(&mut json));
+        assert_eq!(json.as_object_mut().unwrap().remove("hostname").unwrap(), "later");
+        assert_eq!(json, original);
+        assert!(!undo(&mut json));
+    }
+
+    #[test]
+    fn null_parts_are_filled_in_and_wrong_ones_refused() {
+        assert_eq!(edited(json!({"linux": null}))["linux"]["devices"][0]["path"], "/dev/nvidia0");
+        assert!(Edit::new(json!({"linux": 3})).add("/linux/devices", 1).is_err());
+    }
+}
