@@ -18,6 +18,7 @@ struct Turn {
     window_start: u8,
     time_slice_us: Option<u32>,
     has_neighbours: bool,
+    neighbours_percent: Option<u8>,
 }
 
 /// Each container that uses a slice, with its policy. `slices` is in order of arrival.
@@ -34,6 +35,7 @@ pub fn policies<'a>(slices: &'a [Slice], config: &Config) -> Vec<(&'a Slice, &'a
                     nvml_index: gpu.nvml_index.0,
                     memory_limit: memory.map(|limit| limit.0),
                     window: compute.map(|cap| Window { start_percent: turn.window_start, length_percent: cap.0 }),
+                    neighbours_percent: turn.neighbours_percent,
                     time_slice_us: turn.time_slice_us,
                 }
             });
@@ -64,8 +66,11 @@ fn turns(slices: &[Slice]) -> BTreeMap<(Uuid, usize), Turn> {
         let caps: Vec<u8> = here.iter().map(|(_, cap)| cap.map_or(0, |cap| cap.0)).collect();
         let claimants: Vec<Claimant> = here.iter().map(|&(index, _)| claimant(&slices[index])).collect();
         let places = window_starts(&caps).into_iter().zip(region::time_slices(&claimants));
-        for (&(index, _), (window_start, time_slice_us)) in here.iter().zip(places) {
-            turns.insert((card, index), Turn { window_start, time_slice_us, has_neighbours: here.len() > 1 });
+        let has_neighbours = here.len() > 1;
+        let all_caps = caps.iter().try_fold(0u8, |sum, &cap| sum.checked_add(cap).filter(|&sum| cap > 0 && sum <= 100));
+        for (&(index, cap), (window_start, time_slice_us)) in here.iter().zip(places) {
+            let neighbours_percent = all_caps.zip(cap).map(|(all, own)| all - own.0).filter(|_| has_neighbours);
+            turns.insert((card, index), Turn { window_start, time_slice_us, has_neighbours, neighbours_percent });
         }
     }
     turns
@@ -144,6 +149,15 @@ mod tests {
         let polite = Slice { cap_only_when_shared: true, ..capped(0, 30) };
         assert_eq!(windows(&[polite.clone(), slice(1, 4)]), [None, None]);
         assert_eq!(windows(&[polite, slice(0, 4)]), [Some((0, 30)), None]);
+    }
+
+    #[test]
+    fn a_slice_learns_its_neighbours_caps_only_if_they_bound_the_card() {
+        let told = |slices: &[Slice]| gpu_policies(slices)[0].neighbours_percent;
+        assert_eq!(told(&[capped(0, 20), capped(0, 30), capped(0, 50)]), Some(80));
+        assert_eq!(told(&[capped(0, 20), capped(0, 30), slice(0, 4)]), None);
+        assert_eq!(told(&[capped(0, 60), capped(0, 60)]), None);
+        assert_eq!(told(&[capped(0, 60)]), None);
     }
 
     #[test]

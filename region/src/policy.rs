@@ -34,6 +34,8 @@ pub struct GpuPolicy {
     pub memory_limit: Option<u64>,
     /// The compute cap, and where in each period it lies.
     pub window: Option<Window>,
+    /// The sum of the other slices' caps on this card, if each has a cap and they leave this one's free.
+    pub neighbours_percent: Option<u8>,
     /// The slice's turn on the card, from [`time_slices`](crate::time_slices); `None` leaves the driver's default.
     pub time_slice_us: Option<u32>,
 }

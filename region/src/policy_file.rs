@@ -8,7 +8,7 @@
 //! |---|---|
 //! | 0, 1, 2 | magic, version, sequence number |
 //! | 8 and 264 | a buffer each: checksum, log level, flags, number of cards, length of the log path |
-//! | a buffer + 8 | 8 words a card: UUID (2), NVML index, memory limit, window start, window length, time slice |
+//! | a buffer + 8 | 8 words a card: UUID (2), NVML index, memory limit, window start and length, time slice, neighbours' caps |
 //! | a buffer + 136 | the log path |
 
 use alloc::string::String;
@@ -144,7 +144,7 @@ fn encode(policy: &Policy) -> Result<Vec<u8>, Error> {
             start.into(),
             length.into(),
             gpu.time_slice_us.unwrap_or(0).into(),
-            0,
+            gpu.neighbours_percent.unwrap_or(0).into(),
         ]);
     }
     words.resize(LOG_PATH, 0);
@@ -173,7 +173,7 @@ fn decode(buffer: &[u64]) -> Option<Policy> {
 }
 
 fn decode_gpu(words: &[u64]) -> Option<GpuPolicy> {
-    let &[low, high, nvml_index, limit, start, length, time_slice] = words.first_chunk()?;
+    let &[low, high, nvml_index, limit, start, length, time_slice, neighbours] = words.first_chunk()?;
     let window = match (u8::try_from(start).ok()?, u8::try_from(length).ok()?) {
         (_, 0) => None,
         (start_percent @ 0..100, length_percent @ 1..=100) => Some(Window { start_percent, length_percent }),
@@ -184,6 +184,7 @@ fn decode_gpu(words: &[u64]) -> Option<GpuPolicy> {
         nvml_index: nvml_index.try_into().ok()?,
         memory_limit: Some(limit).filter(|&limit| limit != NO_LIMIT),
         window,
+        neighbours_percent: Some(neighbours.try_into().ok()?).filter(|&percent| percent != 0),
         time_slice_us: Some(time_slice.try_into().ok()?).filter(|&us| us != 0),
     })
 }

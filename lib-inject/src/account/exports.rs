@@ -23,14 +23,9 @@ pub fn new_token() -> u64 {
     FIRST_TOKEN | sys::random() & TOKEN_BITS
 }
 
-/// Which control node this container has.
-pub fn node() -> u64 {
-    sys::identity_of(CONTROL_NODE).map_or(0, |node| node.key())
-}
-
 /// Whether any process still has a descriptor that was exported for this share.
 pub fn is_open(share: &Share) -> bool {
-    let open = if share.node != 0 && share.node == node() {
+    let open = if sys::identity_of(CONTROL_NODE).is_ok_and(|node| node.key() == share.node) {
         open(CONTROL_NODE).and_then(|node| node.is_locked(share.token))
     } else {
         // The exporter is another container of the pod, with a node of its own. This way is slower.

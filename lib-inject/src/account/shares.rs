@@ -7,8 +7,9 @@ use crate::driver::Name;
 use crate::sys::{Fd, Lock};
 
 impl Account {
-    /// Moves a charge of this process into a new share, which the process then holds once.
-    pub fn share(&self, charge: Charge, origin: Name) -> Result<ShareId, Refused> {
+    /// Moves a charge of this process into a new share, which the process then holds once. `control` is any
+    /// descriptor of the driver's control node.
+    pub fn share(&self, charge: Charge, origin: Name, control: Fd) -> Result<ShareId, Refused> {
         let mut locks = self.locks.lock();
         let slot = self.slot(&mut locks)?;
         let fd = self.ledger_fd(&mut locks).map_err(|errno| self.cannot("open the ledger", errno))?;
@@ -20,7 +21,8 @@ impl Account {
             self.slice.error(format_args!("refused an export: this slice has exported {MAX_SHARES} allocations"));
             return Err(Refused);
         };
-        let share = Share { charge, token: exports::new_token(), node: exports::node(), origin: origin.into() };
+        let node = control.identity().map_or(0, |node| node.key());
+        let share = Share { charge, token: exports::new_token(), node, origin: origin.into() };
         self.slice.ledger.move_to_share(slot, id, &share);
         // Importers hold it beside this process. Should this fail, the exclusive lock still keeps the charge.
         let _ = fd.lock(Lock::Shared, id.lock_offset(), 1);

@@ -32,6 +32,12 @@ const ABSENCE_START: f64 = -0.2;
 const ABSENCE_ENOUGH: f64 = 0.15;
 /// An idle context that ran last owns the samples too, so absence can fail to show. A trial settles it.
 const TRIAL_EVERY: f64 = 60.0;
+/// The card is *pressed* when it is busier than the neighbours' caps explain. Either this slice is at its cap, or
+/// they are over theirs. Once that has lasted this long, owning one sample is enough to gate the slice. Without this
+/// rule many small tenants would be gated one by one, by chance, and get little of a window that the rest still use.
+const PRESSED_FOR: f64 = 1.2;
+/// If the slice then proves to be light, a program outside any slice is pressing. The rule rests for this long.
+const PRESSED_REST: f64 = 600.0;
 /// A meter that has had no sample for this long is not believed.
 const STALE_NS: u64 = 2_500_000_000;
 
@@ -59,7 +65,8 @@ pub struct Meter {
     credit: f64,
     absence: f64,
     crowded_for: f64,
-    gated_for: f64,
+    /// Gated: for how long. Open: how long the card has been pressed; below zero while that is being ignored.
+    timer: f64,
     /// The slice's recent share of the card.
     utilisation: f64,
     last_sample: u64,
@@ -69,15 +76,15 @@ pub struct Meter {
 
 impl Meter {
     pub fn from_words(words: [u64; METER_WORDS]) -> Self {
-        let [cap, credit, absence, crowded_for, gated_for, utilisation, ..] = words.map(f64::from_bits);
+        let [cap, credit, absence, crowded_for, timer, utilisation, ..] = words.map(f64::from_bits);
         let [.., last_sample, read_at] = words;
-        Self { cap, credit, absence, crowded_for, gated_for, utilisation, last_sample, read_at }
+        Self { cap, credit, absence, crowded_for, timer, utilisation, last_sample, read_at }
     }
 
     pub fn to_words(self) -> [u64; METER_WORDS] {
-        let bits = [self.cap, self.credit, self.absence, self.crowded_for, self.gated_for, self.utilisation];
-        let [cap, credit, absence, crowded_for, gated_for, utilisation] = bits.map(f64::to_bits);
-        [cap, credit, absence, crowded_for, gated_for, utilisation, self.last_sample, self.read_at]
+        let bits = [self.cap, self.credit, self.absence, self.crowded_for, self.timer, self.utilisation];
+        let [cap, credit, absence, crowded_for, timer, utilisation] = bits.map(f64::to_bits);
+        [cap, credit, absence, crowded_for, timer, utilisation, self.last_sample, self.read_at]
     }
 
     /// The slice makes a context after having had none. The time between counts as idle.
@@ -91,12 +98,11 @@ impl Meter {
     /// A lower cap applies at once, not when the credit has run out.
     pub fn set_cap(&mut self, cap: f64) {
         if cap < self.cap {
-            (self.credit, self.absence, self.gated_for) = (self.credit.min(0.0), ABSENCE_START, 0.0);
+            (self.credit, self.absence, self.timer) = (self.credit.min(0.0), ABSENCE_START, 0.0);
         }
-        if self.cap >= 1.0 {
-            self.last_sample = 0;
+        if cap != self.cap {
+            (self.cap, self.last_sample) = (cap, 0);
         }
-        self.cap = cap;
     }
 
     /// The part of each period in which the slice may run.
@@ -115,8 +121,9 @@ impl Meter {
         if self.crowded_for > 0.0 && self.window() < 1.0 { 800_000_000 } else { 400_000_000 }
     }
 
-    /// Takes the card's last samples, oldest first. It skips those that it has had.
-    pub fn read(&mut self, samples: &[Sample], now: u64) {
+    /// Takes the card's last samples, oldest first. It skips those that it has had. `neighbours` is the sum of the
+    /// other slices' caps, if all have one.
+    pub fn read(&mut self, samples: &[Sample], neighbours: Option<f64>, now: u64) {
         let Some(newest) = samples.last() else { return };
         // On the first reading, and when the wall clock was set back, there is no telling which samples are new.
         if self.last_sample == 0 || newest.time < self.last_sample {
@@ -129,7 +136,7 @@ impl Meter {
                 if window < 1.0 {
                     self.spend_gated(sample, span, window)
                 } else {
-                    self.spend_open(sample, span)
+                    self.spend_open(sample, span, neighbours)
                 }
                 (self.last_sample, self.read_at) = (sample.time, now);
             }
@@ -141,16 +148,21 @@ impl Meter {
         (self.credit, self.last_sample, self.read_at) = (self.credit.min(0.0), 0, 0);
     }
 
-    fn spend_open(&mut self, sample: &Sample, span: f64) {
+    fn spend_open(&mut self, sample: &Sample, span: f64, neighbours: Option<f64>) {
         let used = if sample.owner == Owner::NotThisSlice { 0.0 } else { sample.busy };
         self.note(used, sample.busy - used > 0.05, span);
         let was_open = self.credit >= self.full_window();
         self.earn(used, span);
+        let pressed = self.crowded_for > 0.0 && neighbours.is_some_and(|caps| sample.busy >= caps + 0.9 * self.cap);
+        self.timer = if pressed { self.timer + span } else { (self.timer + span).min(0.0) };
+        if self.timer >= PRESSED_FOR && sample.owner == Owner::ThisSlice {
+            self.credit = self.credit.min(self.full_window() - 0.1);
+        }
         if was_open && self.credit < self.full_window() {
             // Straight to the window in which this demand would get the cap, less what was overspent.
             let demand = if self.crowded_for > 0.0 { 1.0 } else { used };
             self.credit += SETTLING * (1.0 - demand) - self.full_window();
-            (self.absence, self.gated_for) = (ABSENCE_START, 0.0);
+            (self.absence, self.timer) = (ABSENCE_START, 0.0);
         }
     }
 
@@ -164,12 +176,12 @@ impl Meter {
 
         let present = if sample.owner == Owner::NotThisSlice { 0.0 } else { 1.0 };
         self.absence = (self.absence + (ABSENT_BELOW * self.cap - present) * span).max(ABSENCE_FLOOR);
-        self.gated_for += span;
+        self.timer += span;
         if self.crowded_for > 0.0 && sample.owner != Owner::Unknown {
             if self.absence >= ABSENCE_ENOUGH {
-                self.credit = self.ceiling();
-            } else if self.gated_for >= TRIAL_EVERY {
-                self.credit = self.full_window() + 0.1;
+                (self.credit, self.timer) = (self.ceiling(), -PRESSED_REST);
+            } else if self.timer >= TRIAL_EVERY {
+                (self.credit, self.timer) = (self.full_window() + 0.1, 0.0);
             }
         }
     }

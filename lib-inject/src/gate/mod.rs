@@ -168,7 +168,11 @@ fn ring_if_turns_change(account: &Account, gpu: usize) {
 }
 
 fn cap(policy: &GpuPolicy) -> f64 {
-    policy.window.map_or(1.0, |window| f64::from(window.length_percent) / 100.0)
+    policy.window.map_or(1.0, |window| share(window.length_percent))
+}
+
+fn share(percent: u8) -> f64 {
+    f64::from(percent) / 100.0
 }
 
 /// The driver denies a control. That ends the process's use of the GPU, unless the config allows it.

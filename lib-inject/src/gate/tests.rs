@@ -74,7 +74,7 @@ fn partly_busy(percent: u64, cap: u8) -> Tenant {
 }
 
 impl Tenant {
-    fn run_gate(&mut self, me: usize, now: u64, history: &[(u64, f64, Option<usize>)]) {
+    fn run_gate(&mut self, me: usize, now: u64, neighbours: Option<f64>, history: &[(u64, f64, Option<usize>)]) {
         if self.changes_at.take_if(|&mut at| at <= now).is_some() {
             self.pacer.count(now, self.open);
             self.open = !self.open;
@@ -92,7 +92,7 @@ impl Tenant {
             };
             let ring = history[history.len().saturating_sub(72)..].iter();
             let ring: Vec<_> = ring.map(|&(time, busy, holder)| Sample { time, busy, owner: owner(holder) }).collect();
-            if self.samples == Samples::Failing { self.meter.fail() } else { self.meter.read(&ring, now) }
+            if self.samples == Samples::Failing { self.meter.fail() } else { self.meter.read(&ring, neighbours, now) }
         }
         self.pacer.count(now, self.open);
         let plan = self.pacer.plan(Span::new(self.start, self.meter.opening(now)));
@@ -144,7 +144,11 @@ impl Card {
 
     fn tick(&mut self) {
         let (now, count) = (self.now, self.tenants.len());
-        self.tenants.iter_mut().enumerate().for_each(|(me, tenant)| tenant.run_gate(me, now, &self.history));
+        let caps = self.tenants.iter().map(|tenant| f64::from(tenant.cap)).sum::<f64>();
+        for (me, tenant) in self.tenants.iter_mut().enumerate() {
+            let neighbours = (count > 1 && caps <= 100.0).then(|| (caps - f64::from(tenant.cap)) / 100.0);
+            tenant.run_gate(me, now, neighbours, &self.history);
+        }
         self.holder = self.holder.filter(|&holder| self.tenants[holder].open);
         let goes_on = self.holder.filter(|&holder| self.tenants[holder].wants_card(now) && now < self.turn_ends);
         let mut in_turn = (1..=count).map(|step| (self.holder.unwrap_or(0) + step) % count);
@@ -211,16 +215,23 @@ fn a_light_tenant_beside_a_busy_one_keeps_its_rate() {
 }
 
 #[test]
+fn a_light_tenant_beside_capped_busy_ones_is_left_open() {
+    let mut card = Card::new([partly_busy(5, 40), busy(30, 40), busy(30, 70)]);
+    card.run(50.0);
+    assert_eq!(card.tenants[0].closings, 0);
+}
+
+#[test]
 fn busy_neighbours_each_get_their_cap() {
-    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 9.0, 20.0), &[20.0, 30.0, 50.0], 1.0);
-    assert_near(&settled([busy(30, 0), busy(70, 30)], 9.0, 20.0), &[30.0, 70.0], 1.0);
-    assert_near(&settled([busy(20, 0), busy(30, 20)], 9.0, 20.0), &[20.0, 30.0], 1.0);
-    assert_near(&settled((0..12).map(|n| busy(8, n * 8)), 9.0, 20.0), &[8.0; 12], 2.0);
+    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 7.0, 20.0), &[20.0, 30.0, 50.0], 1.0);
+    assert_near(&settled([busy(30, 0), busy(70, 30)], 7.0, 20.0), &[30.0, 70.0], 1.0);
+    assert_near(&settled([busy(20, 0), busy(30, 20)], 7.0, 20.0), &[20.0, 30.0], 1.0);
+    assert_near(&settled((0..12).map(|n| busy(8, n * 8)), 7.0, 20.0), &[8.0; 12], 2.0);
 }
 
 #[test]
 fn trials_cost_busy_neighbours_little_in_the_long_run() {
-    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 9.0, 300.0), &[20.0, 30.0, 50.0], 1.5);
+    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 7.0, 300.0), &[20.0, 30.0, 50.0], 1.5);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use gpuslice_region::{GpuPolicy, LogLevel, MAX_GPUS};
 use super::context::Context;
 use super::pacer::{PERIOD_NS, Pacer, Span};
 use super::watcher::Watcher;
-use super::{Gate, cap, denied, turn};
+use super::{Gate, denied, turn};
 use crate::account::Account;
 use crate::driver::Failure;
 use crate::sys;
@@ -48,7 +48,7 @@ impl Gate {
             // A capped slice never depends on being woken for a new context.
             return limits.window.map(|_| sys::now() + PERIOD_NS);
         };
-        let meter = card.watcher.meter(account, place, cap(limits));
+        let meter = card.watcher.meter(account, place, limits);
         let span = Span::new(limits.window.map_or(0, |window| window.start_percent), meter.opening(sys::now()));
         if card.gated == span.is_whole() {
             card.gated = !card.gated;

@@ -2,10 +2,11 @@
 
 use alloc::vec::Vec;
 
-use gpuslice_region::LogLevel;
+use gpuslice_region::{GpuPolicy, LogLevel};
 
 use super::context::Place;
 use super::meter::{Meter, Owner, Sample};
+use super::{cap, share};
 use crate::account::Account;
 use crate::driver::{Failure, SampleLayout, UtilisationSample};
 use crate::sys;
@@ -20,8 +21,9 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// The card's meter for this cap, after a reading if one is due.
-    pub fn meter(&mut self, account: &Account, place: Place, cap: f64) -> Meter {
+    /// The card's meter for these limits, after a reading if one is due.
+    pub fn meter(&mut self, account: &Account, place: Place, limits: &GpuPolicy) -> Meter {
+        let cap = cap(limits);
         let (ledger, gpu, now) = (&account.slice.ledger, place.gpu, sys::now());
         let stored = Meter::from_words(ledger.meter(gpu));
         let mut meter = stored;
@@ -30,7 +32,7 @@ impl Watcher {
         if cap < 1.0 && now >= due && ledger.claim_reading(gpu, due, now + meter.reading_interval_ns()) {
             account.sweep(gpu);
             match self.samples(account, place) {
-                Ok(samples) => meter.read(&samples, now),
+                Ok(samples) => meter.read(&samples, limits.neighbours_percent.map(share), now),
                 Err(failure) => {
                     meter.fail();
                     if !core::mem::replace(&mut self.warned, true) {

@@ -60,7 +60,7 @@ impl Call<'_> {
 
     fn make_shared(&mut self, name: Name) -> Result<Option<ShareId>, Refused> {
         let Some(Kind::Memory(block)) = self.held.objects.kind(name) else { return Ok(None) };
-        self.held.blocks.share(&self.limiter.account, block, name).map(Some)
+        self.held.blocks.share(&self.limiter.account, block, name, self.link.fd).map(Some)
     }
 
     fn adopt(&mut self, share: Option<ShareId>, name: Name) -> Result<Option<BlockId>, Refused> {

@@ -7,6 +7,7 @@ use gpuslice_region::ledger::{Charge, ShareId};
 use super::BlockId;
 use crate::account::{Account, Refused};
 use crate::driver::Name;
+use crate::sys::Fd;
 
 #[derive(Clone, Copy)]
 enum Paid {
@@ -53,10 +54,10 @@ impl Blocks {
     }
 
     /// Makes the block's charge able to outlive this process.
-    pub fn share(&mut self, account: &Account, block: BlockId, name: Name) -> Result<ShareId, Refused> {
+    pub fn share(&mut self, account: &Account, block: BlockId, name: Name, control: Fd) -> Result<ShareId, Refused> {
         let (paid, _) = self.blocks.get_mut(&block).ok_or(Refused)?;
         let share = match *paid {
-            Paid::Own(charge) => account.share(charge, name)?,
+            Paid::Own(charge) => account.share(charge, name, control)?,
             Paid::Shared(share, _) => return Ok(share),
         };
         *paid = Paid::Shared(share, name);
