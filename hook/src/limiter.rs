@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use gpuslice_node::Result;
@@ -11,6 +12,7 @@ use gpuslice_node::config::Config;
 use gpuslice_node::state::disk;
 
 const BYTES: &[u8] = include_bytes!(env!("GPUSLICE_LIMITER"));
+const MODE: u32 = 0o755;
 
 /// Puts the limiter in the state folder under a name made from its content, and gives its path. A file is only ever
 /// replaced or unlinked, never written to, so running containers keep the limiter that they have.
@@ -19,7 +21,9 @@ pub fn unpack(config: &Config) -> Result<PathBuf> {
     hash.write(BYTES);
     let folder = config.state_dir.join("lib");
     let path = folder.join(format!("libgpuslice-{:016x}.so", hash.finish()));
-    let is_there = || fs::read(&path).is_ok_and(|bytes| bytes == BYTES);
+    // For a user who cannot read it the loader only warns, and the program runs with no limit.
+    let has_its_mode = || fs::metadata(&path).is_ok_and(|file| file.mode() & 0o777 == MODE);
+    let is_there = || has_its_mode() && fs::read(&path).is_ok_and(|bytes| bytes == BYTES);
     if is_there() {
         return Ok(path);
     }
@@ -28,7 +32,7 @@ pub fn unpack(config: &Config) -> Result<PathBuf> {
         for older in disk::list(&folder)? {
             let _ = fs::remove_file(older);
         }
-        disk::write(&path, BYTES, 0o755)?;
+        disk::write(&path, BYTES, MODE)?;
     }
     Ok(path)
 }
