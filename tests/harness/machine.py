@@ -45,7 +45,13 @@ class Machine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+        try:
+            self.cleanup.close()
+        finally:
+            # A runtime that was killed leaves its ledger mounted, and the folder is about to be removed.
+            for line in reversed(Path("/proc/self/mounts").read_text().splitlines()):
+                if (point := Path(line.split()[1])).is_relative_to(self.folder):
+                    self.call(["umount", "--lazy", point], check=False)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ def test_nvidia_smi_runs_and_shows_the_slice(machine, record_property):
     record_property("table", table)
     total = bundle.call("exec", bundle.id, "nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader").stdout
 
-    assert "2048MiB" in table
+    assert "2048MiB" in table.replace(" ", "")
     assert total == "2048 MiB\n"
 
 

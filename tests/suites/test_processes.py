@@ -258,7 +258,7 @@ def test_a_shell_in_an_image_with_no_cuda_prints_nothing_extra(machine):
 def test_a_damaged_policy_gives_no_gpu_and_a_message(machine):
     tenant = machine.run(memory="2Gi")
     tenant.do("status")
-    (policy,) = (machine.folder / machine.settings["state_dir"]).rglob("policy")
+    (policy,) = (machine.folder / machine.settings["state_dir"]).glob("slices/*/policy*")
     with policy.open("r+b") as file:
         file.write(b"\xa5" * policy.stat().st_size)
 
@@ -273,7 +273,7 @@ def test_a_damaged_policy_gives_no_gpu_and_a_message(machine):
 )
 def test_a_limiter_that_would_not_load_never_gives_an_unlimited_gpu(machine, damage):
     machine.gpuslice("run", "--memory", "2Gi", "--", "true")
-    (limiter,) = (machine.folder / machine.settings["state_dir"]).rglob("libgpuslice*.so")
+    (limiter,) = (machine.folder / machine.settings["state_dir"]).glob("lib/libgpuslice*.so")
     damage(limiter)
     bundle = machine.bundle(memory="2Gi")
     bundle.spec["process"]["user"] = {"uid": 1000, "gid": 1000}
