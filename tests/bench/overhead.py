@@ -37,7 +37,7 @@ def ready_copy(stage: Stage, side: Side) -> Session:
     tenant.do("launch", 0, 1)
     tenant.do("sync")
     # One core for all sides: cores differ, and the tenants never run at the same time.
-    pid = tenant.host_pid() if side == "gpuslice" else tenant.process.pid
+    pid = tenant.host_pid(tenant.do("status")["pid"]) if side == "gpuslice" else tenant.process.pid
     os.sched_setaffinity(pid, {max(os.sched_getaffinity(0))})
     return tenant
 
