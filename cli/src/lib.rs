@@ -4,6 +4,8 @@ mod commands;
 pub mod engine;
 mod host_container;
 mod output;
+mod serve;
+mod snapshot;
 
 use std::process::ExitCode;
 

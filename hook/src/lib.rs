@@ -21,7 +21,7 @@ use gpuslice_node::runtime::ROOT_ARGUMENT;
 use gpuslice_node::slice::{Attachment, Container, Slice};
 use gpuslice_node::system::{self, Cgroup, Process};
 use gpuslice_node::units::HostPid;
-use gpuslice_node::{Context, Error, Result, log, ordinals};
+use gpuslice_node::{Context, Error, Result, events, log, ordinals};
 use oci_spec::runtime::{ContainerState, State};
 
 /// The whole of the `gpuslice-hook` executable.
@@ -56,7 +56,8 @@ fn run(root: Option<PathBuf>) -> Result<()> {
     let container = Container { id: state.id().clone(), root, bundle };
     match (state.status(), state.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|&pid| pid > 0)) {
         (ContainerState::Stopped, _) => admission::release(&config, &container),
-        (_, Some(pid)) => create(&config, &container, HostPid(pid)),
+        (_, Some(pid)) => create(&config, &container, HostPid(pid))
+            .inspect_err(|why| events::note_refused_container(&config, &container, why)),
         (_, None) => Err(Error::Host("the container's state has no pid; run the hook at createRuntime".into())),
     }
 }

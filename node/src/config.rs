@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::log::Level;
 use crate::placement::{RequestTable, Rules};
 use crate::text::pasting_fault;
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, guard};
 
 pub const DEFAULT_PATH: &str = "/etc/gpuslice/config.toml";
 /// The variable that names another config file.
@@ -37,6 +37,8 @@ pub struct Config {
     pub log_file: Option<PathBuf>,
     pub allow_unchecked_driver: bool,
     pub allow_denied_controls: bool,
+    /// What `gpuslice serve` does about a slice that is over its memory limit.
+    pub guard: guard::Action,
     pub placement: Rules,
     /// Fills in the keys that a request leaves out, and is the request of a container that has a GPU and makes none.
     pub default_request: RequestTable,
@@ -65,6 +67,7 @@ impl Default for Config {
             log_file: None,
             allow_unchecked_driver: false,
             allow_denied_controls: false,
+            guard: guard::Action::default(),
             placement: Rules::default(),
             default_request: RequestTable::default(),
             max_request: RequestTable::default(),

@@ -5,6 +5,8 @@ pub mod bundle;
 pub mod config;
 pub mod driver;
 pub mod error;
+pub mod events;
+pub mod guard;
 pub mod ld_cache;
 pub mod log;
 pub mod ordinals;

@@ -32,6 +32,9 @@ pub struct Slice {
     pub provisional: bool,
     /// The ledger counts by position in this list.
     pub gpus: Vec<GpuSlice>,
+    /// By position, the highest memory limit that an update has replaced. The slice may still hold that much.
+    #[serde(default)]
+    pub earlier_memory: Vec<Bytes>,
     pub cap_only_when_shared: bool,
     pub weight: u32,
     pub priority: Priority,
@@ -143,6 +146,31 @@ impl Slice {
             format!("{memory}{compute} on GPU {}", gpu.nvml_index)
         };
         self.gpus.iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// `memory 2 GiB -> 4 GiB on GPU 0, weight 100 -> 200`
+    pub fn changes_since(&self, before: &Self) -> String {
+        let memory = |gpu: &GpuSlice| gpu.memory.map_or("no limit".into(), |memory| memory.to_string());
+        let compute = |gpu: &GpuSlice| gpu.compute.map_or("no cap".into(), |cap| format!("{cap}%"));
+        let mut changes = Vec::new();
+        for (old, new) in before.gpus.iter().zip(&self.gpus) {
+            if old.memory != new.memory {
+                changes.push(format!("memory {} -> {} on GPU {}", memory(old), memory(new), new.nvml_index));
+            }
+            if old.compute != new.compute {
+                changes.push(format!("compute {} -> {} on GPU {}", compute(old), compute(new), new.nvml_index));
+            }
+        }
+        if before.cap_only_when_shared && !self.cap_only_when_shared {
+            changes.push("the cap now holds on an unshared card too".into());
+        }
+        if before.weight != self.weight {
+            changes.push(format!("weight {} -> {}", before.weight, self.weight));
+        }
+        if before.priority != self.priority {
+            changes.push(format!("priority {} -> {}", before.priority, self.priority));
+        }
+        if changes.is_empty() { "no change".into() } else { changes.join(", ") }
     }
 }
 

@@ -76,6 +76,7 @@ pub fn slice(card: u8, gib: u64) -> Slice {
             memory: Some(Bytes::gib(gib)),
             compute: None,
         }],
+        earlier_memory: Vec::new(),
         cap_only_when_shared: false,
         weight: 100,
         priority: Default::default(),

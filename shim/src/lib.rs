@@ -21,7 +21,7 @@ use gpuslice_node::config::Config;
 use gpuslice_node::driver::survey;
 use gpuslice_node::slice::Container;
 use gpuslice_node::system::Process;
-use gpuslice_node::{Context, Error, Result, log, runtime};
+use gpuslice_node::{Context, Error, Result, events, log, runtime};
 
 /// The whole of the `gpuslice-runtime` executable.
 pub fn main() -> ExitCode {
@@ -58,7 +58,8 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
             let bundle = bundle.canonicalize().context(|| format!("cannot open the bundle {}", bundle.display()))?;
             let container = container(id, &bundle);
             let engine = if runtime::is_toolkit(&runtime) { Engine::ShimBeforeToolkit } else { Engine::Shim };
-            let reserved = prepare(&config, &container, engine)?;
+            let reserved = prepare(&config, &container, engine)
+                .inspect_err(|why| events::note_refused_container(&config, &container, why))?;
             let error = next.exec();
             if reserved {
                 admission::release(&config, &container)?;

@@ -92,6 +92,9 @@ class Machine:
     def json(self, *args: object) -> Any:
         return json.loads(self.gpuslice(*args, "--json").stdout)
 
+    def json_lines(self, *args: object) -> list[Any]:
+        return [json.loads(line) for line in self.gpuslice(*args, "--json").stdout.split("\n") if line]
+
     def slice(self, name: str) -> dict[str, Any]:
         """One entry of `gpuslice ps`."""
         (entry,) = (entry for entry in self.json("ps") if entry["id"] == name)

@@ -2,13 +2,16 @@
 
 mod completions;
 mod config;
+mod events;
 mod gpus;
 mod inspect;
 mod install;
 mod man;
 mod ps;
 mod run;
+mod serve;
 mod uninstall;
+mod update;
 
 use std::process::ExitCode;
 
@@ -22,6 +25,12 @@ pub enum Command {
     Ps(ps::Args),
     /// Show one slice, with its ordinal, index and PID maps
     Inspect(inspect::Args),
+    /// Change a running slice
+    Update(update::Args),
+    /// Show what was placed, refused, out of memory, changed, killed or released
+    Events(events::Args),
+    /// Serve Prometheus metrics, and guard the memory limits
+    Serve(serve::Args),
     /// Set up a container engine to use gpuslice
     Install(install::Args),
     /// Take gpuslice out of a container engine's config
@@ -41,6 +50,9 @@ impl Command {
             Self::Gpus(args) => gpus::run(&args),
             Self::Ps(args) => ps::run(&args),
             Self::Inspect(args) => inspect::run(&args),
+            Self::Update(args) => update::run(&args),
+            Self::Events(args) => events::run(&args),
+            Self::Serve(args) => serve::run(&args),
             Self::Install(args) => install::run(&args),
             Self::Uninstall(args) => uninstall::run(&args),
             Self::Completions(args) => completions::run(&args),

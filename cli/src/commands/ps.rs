@@ -9,9 +9,6 @@ use gpuslice_node::status::{self, GpuStatus, Observer, SliceStatus};
 
 use crate::output::{self, or_dash};
 
-/// The length of an engine's own IDs, and how much of one is shown.
-const LONG_ID: usize = 64;
-const SHORT_ID: usize = 12;
 /// How many processes a row names.
 const MOST_PIDS: usize = 4;
 
@@ -52,13 +49,11 @@ pub(super) fn note(slice: &SliceStatus) -> Option<String> {
 }
 
 fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
-    let is_generated = slice.id.len() == LONG_ID && slice.id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let id = if is_generated { &slice.id[..SHORT_ID] } else { &slice.id };
     let pairs =
         slice.processes.iter().map(|process| format!("{}:{}", process.container_pid, or_dash(process.host_pid)));
     let more = slice.processes.len().checked_sub(MOST_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
     [
-        slice.pod.as_ref().map_or(id.into(), |pod| pod.path()),
+        output::slice_name(&slice.id, slice.pod.as_ref()),
         gpu.nvml_index.to_string(),
         gpu.memory_used_bytes.to_string(),
         or_dash(gpu.memory_limit_bytes),

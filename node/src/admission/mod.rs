@@ -13,6 +13,7 @@ pub use update::{Updated, update};
 use crate::bundle::Role;
 use crate::config::Config;
 use crate::driver::{Inventory, Survey};
+use crate::events::{Event, Kind};
 use crate::placement::Host;
 use crate::slice::{Attachment, Container, Member, Slice};
 use crate::state::queue::{self, Ticket};
@@ -100,11 +101,15 @@ fn attempt(
         Survey::start(config);
     }
     for slice in &plan.slices {
+        let is_news = !transaction.slices().iter().any(|old| old.key == slice.key && old.gpus == slice.gpus);
         if let Err(error) = transaction.save(slice.clone()) {
             transaction.drop_members(|member| member.holder == applicant.holder);
             return Err(error);
         }
         log!(Info, "placed {}: {}", slice.id, slice.summary());
+        if is_news {
+            Event::of(slice, Kind::Placed, &slice.summary()).record(config);
+        }
     }
     Ok(Some(plan.slices))
 }

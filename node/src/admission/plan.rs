@@ -200,6 +200,7 @@ fn new_slice(applicant: &Applicant, demand: &Demand, request: &Request, gpus: Ve
         arrived: applicant.arrived,
         provisional: false,
         gpus,
+        earlier_memory: Vec::new(),
         cap_only_when_shared: request.cap_only_when_shared,
         weight: request.weight.unwrap_or(DEFAULT_WEIGHT),
         priority: request.priority.unwrap_or_default(),

@@ -2,6 +2,7 @@
 
 use crate::config::Config;
 use crate::driver::Survey;
+use crate::events::{self, Event, Kind};
 use crate::placement::{Host, check_most};
 use crate::request::{Memory, PerGpu, Request};
 use crate::slice::Slice;
@@ -28,8 +29,12 @@ pub fn update(config: &Config, name: &str, change: &Request) -> Result<Updated> 
         let host = Host::new(config, &survey.inventory, &survey.outside, transaction.slices())
             .with_queue(&queue::awaited_before(transaction, arrived)?);
         let used = state::ledger::Reader::new(transaction.store).usage(&before).unwrap_or_default();
-        let after = changed(&before, change, &host, config, &used.gpus.map(|gpu| Bytes(gpu.used_bytes)))?;
+        let after = changed(&before, change, &host, config, &used.gpus.map(|gpu| Bytes(gpu.used_bytes)))
+            .inspect_err(|why| Event::of(&before, Kind::Refused, &format!("update: {why}")).record(config))?;
+        // Refusals so far were under the old limit, and their event comes first.
+        events::note_refusals(transaction.store, [&before]);
         transaction.save(after.clone())?;
+        Event::of(&after, Kind::Changed, &after.changes_since(&before)).record(config);
         log!(Info, "changed {}: {}", after.id, after.summary());
         Ok(Updated { before, after })
     })
@@ -51,6 +56,7 @@ fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: 
     check_most(&request, slice.gpus.len(), &config.max_request.request)?;
 
     let mut after = slice.clone();
+    after.earlier_memory.resize(slice.gpus.len(), Bytes(0));
     for (position, gpu) in after.gpus.iter_mut().enumerate() {
         let room = host.room(gpu.uuid)?;
         let part = host.part(&request, position, room.card)?;
@@ -63,6 +69,8 @@ fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: 
                 "no room for {growth} more ({free}); ask for less, or shrink another slice"
             )));
         }
+        let earlier = &mut after.earlier_memory[position];
+        *earlier = gpu.memory.unwrap_or(room.card.memory).max(*earlier);
         *gpu = part;
     }
     after.cap_only_when_shared = request.cap_only_when_shared;

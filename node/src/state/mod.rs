@@ -5,6 +5,8 @@
 //! | `slices/KEY/record.json` | a slice; the records are the truth, and everything else follows from them |
 //! | `slices/KEY/policy-MEMBER` | the policy of one of its containers |
 //! | `slices/KEY/ledger/` | a tmpfs with its ledger |
+//! | `slices/KEY/refusals.json` | how many of its refusals have had their event |
+//! | `events/` | the last events |
 //! | `unsettled` | is there while policies may lag behind the records |
 //! | `queue/` | a ticket for each request that waits |
 //! | `survey/` | what the driver last said |
@@ -92,7 +94,7 @@ impl<'a> Store<'a> {
         self.config.state_dir.join("slices")
     }
 
-    fn folder(self, slice: &Slice) -> PathBuf {
+    pub(crate) fn folder(self, slice: &Slice) -> PathBuf {
         self.slices_folder().join(&slice.key)
     }
 

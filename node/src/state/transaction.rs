@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use super::{RECORD, Store, disk, ledger, policy};
+use crate::events::{self, Event, Kind};
 use crate::slice::{Member, Slice};
 use crate::{Result, log, schedule};
 
@@ -81,7 +82,9 @@ impl<'a> Transaction<'a> {
     /// The one place where a slice ends. Its ledger can still be read on entry.
     fn release(&mut self, slice: &Slice) {
         self.unsettle();
+        events::note_refusals(self.store, [slice]);
         remove_folder(&self.store.folder(slice));
+        Event::of(slice, Kind::Released, &slice.summary()).record(self.store.config);
         log!(Info, "released {}: {}", slice.id, slice.summary());
     }
 

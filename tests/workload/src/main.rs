@@ -37,6 +37,7 @@ impl Workload {
     fn run(&mut self, args: &mut Args) -> Reply {
         let Self { gpu, memory, compute, children } = self;
         match args.word()? {
+            "deepbind" => process::bind_driver_deeply(),
             "devices" => gpu::devices(),
             "context" => gpu.open(args.next()?),
             "new-context" => {

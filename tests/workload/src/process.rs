@@ -44,6 +44,13 @@ pub fn status() -> Reply {
     Ok(json!({"pid": std::process::id(), "status": fields("/proc/self/status")?, "mapped": mapped}))
 }
 
+/// Opens libcuda so that it calls glibc's own `ioctl`, and so goes round the limiter. It must come before any CUDA call.
+pub fn bind_driver_deeply() -> Reply {
+    // SAFETY: the name is a C string, and the driver's library is made to be loaded into any program.
+    let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_DEEPBIND) };
+    if library.is_null() { Err(Failure::fault("cannot open libcuda.so.1")) } else { done() }
+}
+
 /// Each thread's name, CPU time and the number of times that it was given a CPU.
 pub fn threads() -> Reply {
     let mut threads = Vec::new();

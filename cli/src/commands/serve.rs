@@ -1,0 +1,33 @@
+//! `gpuslice serve`: Prometheus metrics, a health route and the guard.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::process::ExitCode;
+
+use gpuslice_node::config::Config;
+use gpuslice_node::guard::Action;
+
+use crate::serve;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to serve /metrics and /healthz. There is no authentication; `:9410` means every IPv4 address
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9410", value_parser = address)]
+    listen: SocketAddr,
+    /// What to do about a slice that is over its memory limit: off, report or kill [default: the config's `guard`]
+    #[arg(long, value_name = "ACTION")]
+    guard: Option<Action>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let mut config = Config::load()?;
+    config.guard = args.guard.unwrap_or(config.guard);
+    serve::run(config, args.listen)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let every_address = text.trim().strip_prefix(':').and_then(|port| port.parse::<u16>().ok());
+    let address = every_address.map(|port| (Ipv4Addr::UNSPECIFIED, port).into());
+    let address = address.or_else(|| text.trim().to_socket_addrs().ok()?.next());
+    address.filter(|address| address.port() != 0).ok_or("write an address and a port, such as 127.0.0.1:9410")
+}

@@ -1,0 +1,79 @@
+//! Gathers what the driver and the ledgers say of one card.
+
+use std::collections::{BTreeMap, HashMap};
+
+use nvml_wrapper::enums::device::UsedGpuMemory;
+
+use super::owners::Owners;
+use super::verdict::{self, Holder, Tenant};
+use crate::config::Config;
+use crate::driver::{Card, Nvml};
+use crate::slice::Slice;
+use crate::status::{Observer, SliceStatus};
+use crate::units::{Bytes, HostPid, Uuid};
+use crate::{Context, Result};
+
+/// The driver's word on one card.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Reading {
+    pub card: Uuid,
+    used: Bytes,
+    pub processes: BTreeMap<HostPid, Bytes>,
+}
+
+impl Reading {
+    pub fn take(nvml: &Nvml, card: &Card) -> Result<Self> {
+        let describe = || format!("NVML does not list the processes on GPU {}", card.nvml_index);
+        let device = nvml.device(card.nvml_index).context(describe)?;
+        let compute = device.running_compute_processes().context(describe)?;
+        // A process that is on both lists has one figure.
+        let listed = compute.into_iter().chain(device.running_graphics_processes().unwrap_or_default());
+        let processes = listed.filter_map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some((HostPid(process.pid), Bytes(bytes))),
+            UsedGpuMemory::Unavailable => None,
+        });
+        let processes = processes.collect();
+        Ok(Self { card: card.uuid, used: Bytes(device.memory_info().context(describe)?.used), processes })
+    }
+
+    /// The slices on this card, and the card as a verdict needs it. `None`, with no ledger read, if no slice is suspect.
+    pub fn examine<'a>(&self, config: &Config, owners: &'a Owners) -> Option<(Vec<&'a Slice>, verdict::Card)> {
+        let mut by_owner = HashMap::<Option<usize>, Vec<(HostPid, Bytes)>>::new();
+        for (&pid, &seen) in &self.processes {
+            let owner = owners.of(pid).filter(|&position| owners.slices[position].on(self.card).is_some());
+            by_owner.entry(owner).or_default().push((pid, seen));
+        }
+        let is_suspect = |(owner, processes): (&Option<usize>, &Vec<(HostPid, Bytes)>)| {
+            let limit = owner.and_then(|position| owners.slices[position].on(self.card)?.memory);
+            let seen = processes.iter().map(|&(_, seen)| seen).sum();
+            limit.is_some_and(|limit| verdict::is_suspect(seen, processes.len(), limit))
+        };
+        if !by_owner.iter().any(is_suspect) {
+            return None;
+        }
+
+        let observer = Observer::new(config);
+        let tenants = owners.slices.iter().enumerate().filter_map(|(owner, slice)| {
+            let position = slice.gpus.iter().position(|gpu| gpu.uuid == self.card)?;
+            let processes = by_owner.remove(&Some(owner)).unwrap_or_default();
+            Some((slice, tenant(slice, &observer.status(slice), position, &processes)))
+        });
+        let (slices, tenants) = tenants.unzip();
+        let outside = by_owner.into_values().flatten().map(|(_, seen)| seen).collect();
+        Some((slices, verdict::Card { used: self.used, outside, tenants }))
+    }
+}
+
+fn tenant(slice: &Slice, status: &SliceStatus, position: usize, processes: &[(HostPid, Bytes)]) -> Tenant {
+    let slots = status.processes.iter().map(|process| (process.host_pid, process.memory_used_bytes_by_gpu[position]));
+    let slots: HashMap<Option<HostPid>, Bytes> = slots.collect();
+    // A process may have a slot that could not be read, or not be matched with it. Then the card's total decides.
+    let unmatched = (status.ledger_damaged || slots.contains_key(&None)).then_some(Bytes(0));
+    let holder = |&(pid, seen)| Holder { pid, seen, charged: slots.get(&Some(pid)).copied().or(unmatched) };
+    Tenant {
+        limit: slice.gpus[position].memory,
+        highest_limit: slice.earlier_memory.get(position).copied().unwrap_or_default(),
+        charged: status.gpus[position].memory_used_bytes,
+        holders: processes.iter().map(holder).collect(),
+    }
+}

@@ -1,0 +1,81 @@
+"""`gpuslice serve` on a machine, and its metrics."""
+
+import re
+import socket
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+
+from harness.common import BIN, TIMEOUT, eventually
+from harness.machine import Machine
+
+# Everything here is on loopback, whatever proxy the environment names.
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+def free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def get(address: str, path: str, method: str = "GET") -> tuple[int, str]:
+    """The status and the body. The status is 0 if nothing listens."""
+    try:
+        with _OPENER.open(urllib.request.Request(f"http://{address}{path}", method=method), timeout=TIMEOUT) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except urllib.error.URLError:
+        return 0, ""
+
+
+class Daemon:
+    """It is up and healthy once made. Its guard knows only the machine's own slices, and so signals no others."""
+
+    def __init__(self, machine: Machine, *options: object) -> None:
+        self.address = free_address()
+        self.session = machine.start([BIN / "gpuslice", "serve", "--listen", self.address, *options])
+        self.process = self.session.process
+        machine.cleanup.callback(self.process.terminate)
+        eventually(self._is_healthy, "serve is healthy")
+
+    def _is_healthy(self) -> bool:
+        assert self.process.poll() is None, self.session.stderr
+        return self.get("/healthz")[0] == 200
+
+    def get(self, path: str, method: str = "GET") -> tuple[int, str]:
+        return get(self.address, path, method)
+
+    def scrape(self) -> str:
+        status, text = self.get("/metrics")
+        assert status == 200, text
+        return text
+
+    def samples(self) -> list[Sample]:
+        return [_sample(line) for line in self.scrape().split("\n") if line and not line.startswith("#")]
+
+    def value(self, name: str, /, **labels: object) -> float | None:
+        """The value of the one series of `gpuslice_NAME` that has these labels, if there is one."""
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        found = [each for each in self.samples() if each.name == f"gpuslice_{name}" and wanted <= each.labels.items()]
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+
+def _sample(line: str) -> Sample:
+    series, _, value = line.rpartition(" ")
+    name, _, labels = series.partition("{")
+    return Sample(name, {key: _unescape(text) for key, text in _LABEL.findall(labels)}, float(value))
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(.)", lambda escape: "\n" if escape[1] == "n" else escape[1], text)

@@ -1,0 +1,137 @@
+"""The guard stops a program that goes round the limiter, and nobody else."""
+
+import os
+import select
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import TIMEOUT, GiB, MiB, eventually
+from harness.daemon import Daemon
+from harness.rates import SECOND, now
+
+ONCE_IS_ENOUGH = "the guard's decision does not depend on the card, and each context costs a real one seconds"
+
+
+def round_the_limiter(workload):
+    workload.do("deepbind")
+    return workload.with_context()
+
+
+def host_pid(session):
+    return session.host_pid(session.do("status")["pid"])
+
+
+def verdicts(machine):
+    return [event for event in machine.json_lines("events") if event["kind"] in ("killed", "over_limit")]
+
+
+def carries_on(workload):
+    workload.do("launch", 1000, 1)
+    workload.do("sync")
+
+
+def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_on(machine, record_property):
+    """The neighbour's two processes share a block, so that NVML's figures for it add up to more than its limit."""
+    machine.configure(guard="kill")
+    daemon = Daemon(machine)
+    card = machine.cards[0]
+    neighbour, rogue = (machine.run(memory=limit, devices=card.uuid) for limit in ("3584Mi", "1Gi"))
+    partner = neighbour.spawn()
+    rogue.do("deepbind")
+    for workload in (neighbour, partner, rogue):
+        workload.send("context", 0)
+    assert [workload.receive()["error"] for workload in (neighbour, partner, rogue)] == [0, 0, 0]
+    partner.do("ipc-open", neighbour.do("ipc-handle", neighbour.take(2 * GiB))["handle"])
+    neighbours = {process["host_pid"] for process in machine.slice(neighbour.id)["processes"]}
+    added_up = sum(each["used"] for each in machine.nvml()[card.index]["processes"] if each["pid"] in neighbours)
+    record_property("neighbour_added_up_mib", added_up / MiB)
+    assert added_up > 3584 * MiB
+
+    pid = host_pid(rogue)
+    watched = os.pidfd_open(pid)
+    machine.cleanup.callback(os.close, watched)
+    passed = now()
+    rogue.send("take", "alloc", 1 * GiB)
+    assert rogue.receive()["error"] == 0, "the limiter saw it after all"
+    assert select.select([watched], [], [], TIMEOUT)[0], daemon.session.stderr
+    record_property("seconds_from_passing_the_limit_to_death", (now() - passed) / SECOND)
+
+    assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+    (event,) = eventually(lambda: verdicts(machine), "the kill has its event")
+    record_property("event", event)
+    assert (event["kind"], event["id"], event["host_pid"]) == ("killed", rogue.id, pid)
+    assert event["memory_used_bytes"] > event["memory_limit_bytes"] == 1 * GiB
+    eventually(lambda: daemon.value("guard_kills_total", uuid=card.uuid) == 1, "the kill is counted")
+    carries_on(neighbour)
+    carries_on(partner)
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_by_default_it_reports_once_and_kills_nothing(machine):
+    daemon = Daemon(machine)
+    rogue = round_the_limiter(machine.run(memory="1Gi"))
+    block = rogue.take(1 * GiB)
+    eventually(lambda: daemon.value("slice_over_limit", slice=rogue.id) == 1, "the slice is over its limit")
+    rogue.take(1 * GiB)
+    rogue.do("free", block)
+    rogue.do("free-all")
+    eventually(lambda: daemon.value("slice_over_limit", slice=rogue.id) == 0, "the slice is within its limit")
+
+    assert [(event["kind"], event["host_pid"]) for event in verdicts(machine)] == [("over_limit", host_pid(rogue))]
+    carries_on(rogue)
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_only_the_offender_dies_not_its_sibling_a_shrunk_slice_or_a_program_of_the_host(machine):
+    outsider = machine.outside().with_context()
+    outsider.take(4 * GiB)
+    card = machine.first_in_cuda.uuid
+    shrunk, sibling = (machine.run(memory="4Gi", devices=card).with_context() for _ in range(2))
+    shrunk.take(3 * GiB)
+    carries_on(shrunk)
+    sibling.take(2 * GiB)
+    machine.gpuslice("update", shrunk.id, "--memory", "1Gi")
+    rogue = round_the_limiter(sibling.spawn())
+    pid = sibling.host_pid(rogue.pid)
+    rogue.take(1280 * MiB)
+
+    # It starts last, so all that it knows of the shrink is in the record.
+    Daemon(machine, "--guard", "kill")
+    eventually(lambda: verdicts(machine), "the guard acts")
+
+    assert [(event["kind"], event["host_pid"]) for event in verdicts(machine)] == [("killed", pid)]
+    for workload in (outsider, shrunk, sibling):
+        carries_on(workload)
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_a_program_that_rewrites_its_ledger_is_killed(machine):
+    Daemon(machine, "--guard", "kill")
+    rogue = machine.run(memory="2Gi").with_context()
+    rogue.take(1 * GiB)
+    ledger = Path(f"/proc/{host_pid(rogue)}/root/dev/gpuslice/ledger")
+    with ledger.open("r+b") as file:
+        # The first slot's charge on the first card: see region/src/ledger/layout.rs.
+        file.seek((512 + 8) * 8)
+        file.write(bytes(6))
+    assert machine.charged(rogue) == 0
+    rogue.send("take", "alloc", 1 * GiB)
+
+    assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+    assert [event["kind"] for event in eventually(lambda: verdicts(machine), "the kill has its event")] == ["killed"]
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_a_guard_that_is_off_claims_nothing(machine):
+    machine.configure(guard="kill")
+    rogue = round_the_limiter(machine.run(memory="1Gi"))
+    rogue.take(1 * GiB)
+    daemon = Daemon(machine, "--guard", "off")
+    time.sleep(1)
+
+    assert daemon.value("slice_over_limit") is None
+    assert verdicts(machine) == []
+    carries_on(rogue)
