@@ -30,7 +30,7 @@ pub struct CardStatus {
     pub name: String,
     pub driver_version: String,
     pub memory_total_bytes: Bytes,
-    /// After headroom and overcommit.
+    /// Without the driver's own part and the headroom, and with overcommit.
     pub memory_reservable_bytes: Bytes,
     pub memory_reserved_bytes: Bytes,
     pub memory_outside_bytes: Bytes,
@@ -129,7 +129,7 @@ pub fn cards(config: &Config, survey: &Survey, slices: &[Slice]) -> Vec<CardStat
         minor: room.card.minor,
         name: room.card.name.clone(),
         driver_version: survey.inventory.driver_version.clone(),
-        memory_total_bytes: room.card.memory,
+        memory_total_bytes: room.card.total_memory,
         memory_reservable_bytes: room.capacity,
         memory_reserved_bytes: room.reserved,
         memory_outside_bytes: room.outside,

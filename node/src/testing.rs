@@ -35,6 +35,7 @@ pub fn inventory(sizes: &[u64]) -> Inventory {
         minor: 9 - u32::from(index),
         name: "Test".into(),
         memory: Bytes::gib(size),
+        total_memory: Bytes::gib(size),
         unusable: None,
     };
     Inventory {

@@ -1,1 +1,126 @@
+use serde_json::json;
 
+use super::*;
+use crate::request::Request;
+use crate::testing::{names, request};
+
+const MEMORY: (&str, &str) = ("gpuslice.dev/memory", "4Gi");
+
+fn spec(annotations: &[(&str, &str)], variables: &[(&str, &str)]) -> Spec {
+    Spec { annotations: names(annotations), variables: names(variables), ..Spec::default() }
+}
+
+/// `container` is empty for the sandbox.
+fn in_pod(mut spec: Spec, container: &str) -> Spec {
+    spec.annotations.extend(names(&[
+        ("io.kubernetes.cri.container-type", if container.is_empty() { "sandbox" } else { "container" }),
+        ("io.kubernetes.cri.sandbox-id", "box"),
+        ("io.kubernetes.cri.container-name", container),
+    ]));
+    spec
+}
+
+fn requests(spec: &Spec, engine: Engine) -> Vec<Request> {
+    let role = Role::read(spec, engine, &Request::default()).unwrap();
+    role.demands().iter().map(|demand| Request { cap_only_when_shared: false, ..demand.request.clone() }).collect()
+}
+
+#[test]
+fn unknown_capabilities_and_null_lists_do_not_stop_the_reading() {
+    let json =
+        json!({"process": {"env": ["A=1", "odd", "A=2=3"], "capabilities": {"bounding": ["CAP_NEW"]}}, "mounts": null});
+    assert_eq!(Spec::from_json(&json).unwrap().variables, names(&[("A", "2=3")]));
+}
+
+#[test]
+fn an_annotation_beats_a_variable_and_ours_beat_other_tools() {
+    let variables = [
+        ("GPUSLICE_MEMORY", "not even read"),
+        ("GPUSLICE_COMPUTE", "10"),
+        ("CUDA_DEVICE_SM_LIMIT", "50"),
+        ("CUDA_TASK_PRIORITY", "0"),
+    ];
+    assert_eq!(requests(&spec(&[MEMORY], &variables), Engine::Shim), [request("memory=4Gi compute=10 priority=high")]);
+}
+
+#[test]
+fn a_container_that_asks_for_nothing_is_a_bystander_whatever_its_gpus() {
+    let spec = spec(&[], &[(VISIBLE_DEVICES, "MIG-1"), ("GPUSLICE_WAIT", "5s"), ("CUDA_TASK_PRIORITY", "1")]);
+    assert_eq!(requests(&spec, Engine::ShimBeforeToolkit), []);
+}
+
+#[test]
+fn the_default_request_is_only_for_containers_with_a_gpu() {
+    let role = |visible| Role::read(&spec(&[], &[(VISIBLE_DEVICES, visible)]), Engine::Shim, &request("memory=1Gi"));
+    assert_eq!(role("all"), Ok(Role::Bystander));
+    assert_eq!(role("0").unwrap().demands()[0].request, request("memory=1Gi"));
+}
+
+#[test]
+fn the_variable_grants_only_what_something_would_act_on() {
+    let grant =
+        |visible, engine, in_pod| Grant::read(&spec(&[], &[(VISIBLE_DEVICES, visible)]), engine, in_pod).unwrap();
+    let second = || request("devices=1").devices.unwrap();
+    assert_eq!(grant("all", Engine::Shim, false), Grant::Nothing);
+    assert_eq!(grant("all", Engine::ShimBeforeToolkit, false), Grant::Unspecific);
+    assert_eq!(grant("nvidia.com/gpu=1", Engine::Shim, false), Grant::Given(second()));
+    assert_eq!(grant("1", Engine::HookAlone, false), Grant::Nothing);
+    assert_eq!(grant("1", Engine::Shim, true), Grant::Nothing);
+    assert_eq!(grant("1", Engine::ShimBeforeToolkit, true), Grant::Claimed(second()));
+}
+
+#[test]
+fn a_pods_volume_named_like_a_gpu_grants_none() {
+    let mounts = json!({"mounts": [
+        {"destination": "/dev/nvidia0", "source": "/volumes/a"},
+        {"destination": format!("{GRANT_MOUNTS}/0"), "source": "/volumes/b"},
+    ]});
+    assert_eq!(Grant::read(&Spec::from_json(&mounts).unwrap(), Engine::Shim, true), Ok(Grant::Nothing));
+}
+
+#[test]
+fn a_sandbox_needs_every_slice_of_its_pod_and_a_container_only_its_own() {
+    let annotations = [MEMORY, ("gpuslice.dev/compute.app", "25")];
+    let of = |container| requests(&in_pod(spec(&annotations, &[]), container), Engine::Shim);
+    assert_eq!(of(""), [request("memory=4Gi"), request("memory=4Gi compute=25")]);
+    assert_eq!(of("app"), [request("memory=4Gi compute=25")]);
+    assert_eq!(of("sidecar"), [request("memory=4Gi")]);
+}
+
+#[test]
+fn a_pods_priority_beside_a_containers_own_slice_gives_the_others_no_gpu() {
+    let annotations = [("gpuslice.dev/priority", "low"), ("gpuslice.dev/memory.app", "1Gi")];
+    let of = |container| requests(&in_pod(spec(&annotations, &[]), container), Engine::Shim);
+    assert_eq!((of("app"), of("sidecar")), (vec![request("memory=1Gi priority=low")], vec![]));
+}
+
+#[test]
+fn a_pods_variables_raise_nothing_and_choose_no_card() {
+    let variables = [
+        (VISIBLE_DEVICES, "0"),
+        ("GPUSLICE_MEMORY", "2Gi"),
+        ("GPUSLICE_DEVICES", "all"),
+        ("GPUSLICE_WEIGHT", "1000"),
+        ("GPUSLICE_PRIORITY", "high"),
+    ];
+    let spec = in_pod(spec(&[], &variables), "app");
+    assert_eq!(requests(&spec, Engine::Shim), []);
+    assert_eq!(requests(&spec, Engine::ShimBeforeToolkit), [request("memory=2Gi weight=100 priority=normal")]);
+}
+
+#[test]
+fn under_cri_o_a_tenant_cannot_pose_as_another_pod() {
+    let mut spec = in_pod(spec(&[], &[]), "app");
+    spec.annotations.extend(names(&[
+        ("io.kubernetes.cri-o.ContainerType", "container"),
+        ("io.kubernetes.cri-o.SandboxID", "its-own"),
+        ("io.kubernetes.pod.namespace", "team"),
+    ]));
+    assert_eq!(Pod::from_annotations(&spec.annotations).unwrap().sandbox_id, "its-own");
+}
+
+#[test]
+fn a_podman_pod_is_not_a_kubernetes_pod() {
+    let annotations = [("io.kubernetes.cri-o.ContainerType", "container"), ("io.kubernetes.cri-o.SandboxID", "p")];
+    assert_eq!(Pod::from_annotations(&names(&annotations)), None);
+}

@@ -22,7 +22,10 @@ pub struct Card {
     /// The N of `/dev/nvidiaN`.
     pub minor: u32,
     pub name: String,
+    /// What programs can have.
     pub memory: Bytes,
+    /// NVML's total, which includes what the driver keeps for itself.
+    pub total_memory: Bytes,
     /// Why the card cannot be sliced.
     pub unusable: Option<String>,
 }

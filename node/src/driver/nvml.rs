@@ -43,18 +43,20 @@ impl Nvml {
 
     fn card(&self, index: NvmlIndex) -> Result<Card, NvmlError> {
         let device = self.device(index)?;
-        let memory = device.memory_info().map(|memory| Bytes(memory.total)).ok().filter(|total| total.0 > 0);
+        let memory = device.memory_info().ok().filter(|memory| memory.total > 0);
         let unusable = match memory {
             _ if device.mig_mode().is_ok_and(|mode| mode.current != 0) => Some("it is in MIG mode"),
             None => Some("NVML does not report its memory"),
             Some(_) => None,
         };
+        let (total, kept) = memory.map_or((0, 0), |memory| (memory.total, memory.reserved));
         Ok(Card {
             uuid: Uuid::try_from(device.uuid()?).map_err(|_| NvmlError::NotSupported)?,
             nvml_index: index,
             minor: device.minor_number()?,
             name: device.name().unwrap_or_default(),
-            memory: memory.unwrap_or_default(),
+            memory: Bytes(total) - Bytes(kept),
+            total_memory: Bytes(total),
             unusable: unusable.map(String::from),
         })
     }

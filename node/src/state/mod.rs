@@ -19,6 +19,8 @@ pub mod disk;
 pub mod ledger;
 mod policy;
 pub(crate) mod queue;
+#[cfg(test)]
+mod tests;
 mod transaction;
 
 use std::fs;

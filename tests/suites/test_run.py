@@ -1,0 +1,153 @@
+"""`gpuslice run` behaves as the program would outside, and leaves the host as it was."""
+
+import os
+import pty
+import select
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, TIMEOUT, GiB, eventually, oci
+from harness.common import namespace_pids
+
+RUN = [BIN / "gpuslice", "run", "--memory", "1Gi", "--"]
+
+
+def started(machine, script):
+    """A shell script that is ready once it has printed an empty object."""
+    session = machine.run("sh", "-c", script, memory="1Gi")
+    session.receive()
+    return session
+
+
+def test_streams_folder_environment_and_status_pass_through(machine):
+    script = 'cat; echo "$PWD $WORD"; echo made > file; echo oops >&2; exit 42'
+    env = machine.env | {"WORD": "two\nlines"}
+
+    result = subprocess.run(
+        [*RUN, "sh", "-c", script],
+        input="in\n",
+        cwd=machine.folder,
+        env=env,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+    assert (result.returncode, result.stdout, result.stderr) == (42, f"in\n{machine.folder} two\nlines\n", "oops\n")
+    assert (machine.folder / "file").read_text() == "made\n"
+    assert oci.leftovers(machine) == []
+
+
+def test_a_redirected_file_keeps_its_owner_and_unread_input_stays_unread(machine):
+    file = machine.folder / "input"
+    file.write_text("first\nsecond\n")
+    os.chown(file, 1000, 1000)
+
+    with file.open() as stream:
+        subprocess.run([*RUN, "sh", "-c", "read -r line"], stdin=stream, env=machine.env, check=True)
+        assert (stream.read(), file.stat().st_uid) == ("second\n", 1000)
+
+
+def test_etc_is_the_hosts_to_read_and_private_to_write(machine):
+    name = f"/etc/{machine.folder.name}"
+    before = (sorted(os.listdir("/etc")), Path("/etc/ld.so.cache").read_bytes())
+
+    result = machine.call([*RUN, "sh", "-c", f"touch {name}; cat /etc/passwd"])
+
+    assert result.stdout == Path("/etc/passwd").read_text()
+    assert (sorted(os.listdir("/etc")), Path("/etc/ld.so.cache").read_bytes()) == before
+
+
+@pytest.mark.parametrize(("program", "status"), [("no-such-program", 127), ("/etc/passwd", 126)])
+def test_a_program_that_cannot_start_gives_a_shells_status(machine, program, status):
+    result = machine.call([*RUN, program], check=False)
+
+    assert (result.returncode, result.stderr.startswith(f"gpuslice: cannot run {program}")) == (status, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_ends_a_program_that_does_not_handle_it(machine, number):
+    session = started(machine, "echo {}; exec sleep 600")
+
+    session.process.send_signal(number)
+
+    assert (session.process.wait(TIMEOUT), oci.leftovers(machine)) == (128 + number, [])
+
+
+def test_a_signal_reaches_a_program_that_handles_it(machine):
+    session = started(machine, "trap 'exit 9' TERM; echo {}; sleep 600 & wait")
+
+    session.process.terminate()
+
+    assert session.process.wait(TIMEOUT) == 9
+
+
+def test_killing_the_command_ends_the_container_and_frees_its_name(machine):
+    session = started(machine, "echo {}; exec sleep 600")
+    init = session.host_pid()
+
+    session.process.kill()
+
+    eventually(lambda: not namespace_pids(init) and not machine.json("ps"), "the container has ended")
+    assert machine.run(name=session.id, memory="1Gi").end() == 0
+    assert oci.leftovers(machine) == []
+
+
+def test_a_name_in_use_or_with_a_slash_is_refused(machine):
+    first = machine.run(memory="2Gi").with_context()
+
+    assert "already running" in machine.refusal(name=first.id, memory="1Gi")
+    assert "letters, digits" in machine.refusal(name="../x", memory="1Gi")
+    assert first.can_take(1 * GiB)
+
+
+@pytest.mark.parametrize("stdout", ["terminal", "redirected"])
+def test_a_terminal_is_passed_on_and_ctrl_c_interrupts(machine, stdout):
+    redirect = "" if stdout == "terminal" else ">/dev/null"
+    script = "test -t 0 && read -r line && echo got-$line >&2 && exec sleep 600"
+    master, terminal = pty.openpty()
+    command = ["setsid", "--ctty", "--wait", "sh", "-c", f'exec "$@" {redirect}', "sh", *RUN, "sh", "-c", script]
+    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=machine.env)
+    machine.cleanup.callback(process.kill)
+    output = bytearray()
+
+    def has_answered():
+        if select.select([master], [], [], 0)[0]:
+            output.extend(os.read(master, 4096))
+        return b"got-hello" in output
+
+    os.write(master, b"hello\n")
+    eventually(has_answered, "the program has read the terminal")
+    os.write(master, b"\x03")
+
+    assert process.wait(TIMEOUT) == 130
+    os.close(master)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    ["umount --recursive /sys/fs/cgroup", "mount -t tmpfs -o ro none /sys/fs/cgroup"],
+    ids=["no-cgroups", "covered-cgroups"],
+)
+def test_it_runs_on_a_host_whose_cgroups_are_not_mounted(machine, prepare):
+    command = ["unshare", "--mount", "sh", "-c", f'{prepare}; exec "$@"', "sh", *RUN, BIN / "gpuslice-workload"]
+
+    tenant = machine.start(command).with_context()
+
+    assert not tenant.can_take(1 * GiB)
+    assert len([process["host_pid"] for process in machine.json("ps")[0]["processes"] if process["host_pid"]]) == 1
+    assert (tenant.end(), tenant.stderr.count("\n")) == (0, 1)
+
+
+def test_it_runs_where_the_root_cannot_be_pivoted(machine):
+    text = (
+        f'case "$*" in *--no-pivot*) exec {shutil.which("runc")} "$@";; esac; echo "pivot_root .: invalid" >&2; exit 1'
+    )
+    machine.configure(runtime=oci.script(machine.folder / "next", text))
+
+    assert machine.call([*RUN, "cat", "/etc/ld.so.preload"]).stdout.startswith("/dev/gpuslice/libgpuslice.so")
