@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use gpuslice_node::units::HostPid;
 use gpuslice_node::{Context, Result};
-use rustix::fs::{CWD, FileType, fstat};
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, fstat, statx};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags,
     fsconfig_create, fsconfig_set_string, fsmount, fsopen, mount_change, mount_remount, move_mount, open_tree,
@@ -68,6 +68,11 @@ pub fn make_read_only(mount: impl AsFd) -> io::Result<()> {
 
 /// Which mount a file is on. Unlike a device number, it tells a bind mount from its source.
 pub fn mount_id(file: impl AsFd) -> io::Result<u64> {
+    let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?;
+    if status.stx_mask & StatxFlags::MNT_ID.bits() != 0 {
+        return Ok(status.stx_mnt_id);
+    }
+    // Before Linux 5.8.
     let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_fd().as_raw_fd()))?;
     let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::ErrorKind::InvalidData.into())

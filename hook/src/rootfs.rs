@@ -199,7 +199,7 @@ fn cover_with_copy(folder: &OwnedFd) -> io::Result<OwnedFd> {
     if names.len() > MOST_ENTRIES {
         return Err(io::Error::other(format!("a folder that needs a private copy has over {MOST_ENTRIES} entries")));
     }
-    let old = fstat(folder)?;
+    let (old, old_mount) = (fstat(folder)?, mount_id(folder)?);
     let (mode, uid, gid) = (format!("{:o}", old.st_mode & 0o7777), old.st_uid.to_string(), old.st_gid.to_string());
     let copy = Tree::tmpfs(&[("size", "64m"), ("mode", &mode), ("uid", &uid), ("gid", &gid)])?.attach(folder)?;
 
@@ -211,7 +211,10 @@ fn cover_with_copy(folder: &OwnedFd) -> io::Result<OwnedFd> {
         let size = facts.st_size.cast_unsigned();
         if kind(&original)? == FileType::Symlink {
             symlinkat(readlinkat(&original, "", Vec::new())?, &copy, name)?;
-        } else if facts.st_dev == old.st_dev && is_plain(&original) && size <= LARGEST_COPY.min(MOST_COPIED - copied) {
+        } else if is_plain(&original)
+            && mount_id(&original)? == old_mount
+            && size <= LARGEST_COPY.min(MOST_COPIED - copied)
+        {
             let mut file = write_new(&copy, name, &[])?;
             copied += io::copy(&mut File::open(link(&original))?.take(size), &mut file)?;
             std::os::unix::fs::fchown(&file, Some(facts.st_uid), Some(facts.st_gid))?;

@@ -127,6 +127,9 @@ fn add_driver(edit: &mut Edit, spec: &Spec, container: &Container, inventory: &I
         statvfs(&container.bundle.join(&spec.root)).is_ok_and(|root| !root.flags().contains(FsFlags::ST_RDONLY));
     let is_hosts = container.bundle.join(&spec.root).canonicalize().is_ok_and(|root| root == Path::new("/"));
     for program in &inventory.programs {
+        if finds_hosts_own(spec, program) {
+            continue;
+        }
         if writable && !is_hosts && spec.mount_over(Path::new("/usr/bin").join(&program.name)).is_none() {
             mount(edit, program, "/usr/bin".as_ref())?;
         } else {
@@ -138,6 +141,14 @@ fn add_driver(edit: &mut Edit, spec: &Spec, container: &Container, inventory: &I
         }
     }
     Ok(())
+}
+
+/// Whether the container has the program where the host has it, and in its `PATH`, as under `gpuslice run`.
+fn finds_hosts_own(spec: &Spec, program: &DriverFile) -> bool {
+    let in_place = |mount: &Mount| mount.source().as_ref() == Some(mount.destination());
+    let mut folders = spec.variables.get("PATH").into_iter().flat_map(std::env::split_paths);
+    spec.mount_over(&program.path).is_some_and(in_place)
+        && folders.any(|folder| folder.join(&program.name) == program.path)
 }
 
 fn bind(source: &Path, destination: PathBuf, options: &[&str]) -> Mount {

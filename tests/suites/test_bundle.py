@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -228,6 +229,15 @@ def test_the_driver_beats_a_stale_one_in_the_image_before_and_after_its_ldconfig
     assert bundle.exec().do("devices")["devices"][0]["total"] == 2 * GiB
 
 
+def test_a_loader_cache_that_is_mounted_from_the_host_is_covered_and_not_changed(machine):
+    bundle = machine.bundle(memory="2Gi")
+    cache = Path(shutil.copy("/etc/ld.so.cache", machine.folder))
+    oci.bind(bundle, cache, "/etc/ld.so.cache")
+
+    assert is_held_to(bundle.start(), 2 * GiB)
+    assert cache.read_bytes() == Path("/etc/ld.so.cache").read_bytes()
+
+
 def test_a_program_that_cannot_load_the_limiter_starts_and_is_shown_as_such(machine):
     static, dynamic = machine.bundle(memory="1Gi"), machine.bundle(memory="1Gi")
     static.add_program("ldconfig")
@@ -347,7 +357,9 @@ def test_the_hook_alone_limits_the_card_that_the_container_has(machine, stage):
 
 
 @simulated
-@pytest.mark.parametrize(("cards", "words"), [([], "has no GPU"), ([0, 1], "cannot take it away")])
+@pytest.mark.parametrize(
+    ("cards", "words"), [([], "has no GPU"), ([0], "cannot add it"), ([0, 1], "cannot take it away")]
+)
 def test_the_hook_alone_refuses_what_only_the_shim_could_do(machine, cards, words):
     bundle = machine.bundle(memory="2Gi", devices=1)
     oci.grant_nodes(machine, bundle, *cards)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, TIMEOUT, GiB, eventually, oci
+from harness import BIN, TIMEOUT, WORKLOAD, GiB, eventually, oci
 from harness.common import namespace_pids
 
 RUN = [BIN / "gpuslice", "run", "--memory", "1Gi", "--"]
@@ -129,18 +129,34 @@ def test_a_terminal_is_passed_on_and_ctrl_c_interrupts(machine, stdout):
     os.close(terminal)
 
 
+@pytest.fixture
+def scratch_cgroup(machine):
+    """A cgroup v2 of the test's own, so that what the runtime enables there does not change the host."""
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+    tops = [Path(mount[1]) for mount in mounts if mount[2] == "cgroup2" and os.access(mount[1], os.W_OK)]
+    if not tops:
+        pytest.skip("needs a writable cgroup v2")
+    cgroup = tops[0] / machine.folder.name
+    cgroup.mkdir()
+    machine.cleanup.callback(cgroup.rmdir)
+    machine.cleanup.callback(eventually, lambda: "populated 0" in (cgroup / "cgroup.events").read_text(), "it is empty")
+    return cgroup
+
+
 @pytest.mark.parametrize(
     "prepare",
-    ["umount --recursive /sys/fs/cgroup", "mount -t tmpfs -o ro none /sys/fs/cgroup"],
-    ids=["no-cgroups", "covered-cgroups"],
+    ["true", "mount -t cgroup2 -o ro none /sys/fs/cgroup", "mount -t cgroup2 none /sys/fs/cgroup"],
+    ids=["unmounted", "read-only", "v2"],
 )
-def test_it_runs_on_a_host_whose_cgroups_are_not_mounted(machine, prepare):
-    command = ["unshare", "--mount", "sh", "-c", f'{prepare}; exec "$@"', "sh", *RUN, BIN / "gpuslice-workload"]
+def test_it_runs_and_is_listed_however_the_hosts_cgroups_are_mounted(machine, scratch_cgroup, prepare):
+    enter = ["sh", "-c", f'echo $$ > {scratch_cgroup}/cgroup.procs && exec "$@"', "sh"]
+    host = ["unshare", "--mount", "--cgroup", "sh", "-c", f'umount -R /sys/fs/cgroup; {prepare} && exec "$@"', "sh"]
 
-    tenant = machine.start(command).with_context()
+    tenant = machine.start([*enter, *host, *RUN, WORKLOAD]).with_context()
 
     assert not tenant.can_take(1 * GiB)
-    assert len([process["host_pid"] for process in machine.json("ps")[0]["processes"] if process["host_pid"]]) == 1
+    (process,) = machine.json("ps")[0]["processes"]
+    assert process["host_pid"] == tenant.host_pid(process["container_pid"])
     assert (tenant.end(), tenant.stderr.count("\n")) == (0, 1)
 
 

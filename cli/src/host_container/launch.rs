@@ -145,16 +145,16 @@ impl Launch<'_> {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let copies = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd(), socket.as_fd()].map(|file| fcntl(file, above(16)));
         let copies = copies.into_iter().collect::<nix::Result<Vec<RawFd>>>()?;
-        let (sources, own_cgroup_mount) = (copies.clone(), self.workarounds.own_cgroup_mount);
+        let (sources, cgroup_options) = (copies.clone(), self.workarounds.own_cgroup_mount.then(cgroup_options));
         let prepare = move || {
             SigSet::empty().thread_set_mask()?;
             for (source, target) in sources.iter().zip(init::DESCRIPTORS) {
                 // SAFETY: what had the number `target` is of no use to the child, which is about to exec.
                 Errno::result(unsafe { libc::dup2(source.as_raw_fd(), target) })?;
             }
-            if own_cgroup_mount {
+            if let Some(options) = &cgroup_options {
                 // If this fails, the runtime complains again and the next workaround is tried.
-                let _ = mount_cgroups();
+                let _ = mount_cgroups(options);
             }
             Ok(())
         };
@@ -165,11 +165,19 @@ impl Launch<'_> {
     }
 }
 
-fn mount_cgroups() -> nix::Result<()> {
+/// The options of cgroup v2 are the whole host's, and each mount sets them anew. So ours repeats those in force.
+fn cgroup_options() -> String {
+    let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let options = mounts.lines().filter(|line| line.contains(" - cgroup2 ")).find_map(|line| line.rsplit(' ').next());
+    let options = options.unwrap_or_default().split(',').filter(|option| !matches!(*option, "ro" | "rw" | "seclabel"));
+    options.collect::<Vec<_>>().join(",")
+}
+
+fn mount_cgroups(options: &str) -> nix::Result<()> {
     const NONE: Option<&str> = None;
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-    mount(Some("cgroup2"), "/sys/fs/cgroup", Some("cgroup2"), MsFlags::empty(), NONE)
+    mount(Some("cgroup2"), "/sys/fs/cgroup", Some("cgroup2"), MsFlags::empty(), Some(options))
 }
 
 /// Shows the shim's lines as they come, and keeps the runtime's.

@@ -215,7 +215,16 @@ fn check_nothing_is_left_open(applicant: &Applicant, demand: &Demand, slice: &Sl
         return Ok(());
     }
     let Some(granted) = demand.grant.devices() else { return Ok(()) };
-    match cards.select(granted)?.iter().find(|card| slice.on(card.uuid).is_none()) {
+    let granted = cards.select(granted)?;
+    let lacking = slice.gpus.iter().find(|gpu| granted.iter().all(|card| card.uuid != gpu.uuid));
+    if let Some(gpu) = lacking.filter(|_| !slice.owned_by_sandbox) {
+        return Err(Error::Refused(format!(
+            "the request names GPU {}, which the container lacks, and the hook alone cannot add it; drop devices, or \
+             use gpuslice-runtime",
+            gpu.nvml_index
+        )));
+    }
+    match granted.iter().find(|card| slice.on(card.uuid).is_none()) {
         Some(card) => Err(Error::Refused(format!(
             "the container has GPU {}, which the request leaves out, and the hook alone cannot take it away; drop \
              devices and count, or use gpuslice-runtime",
