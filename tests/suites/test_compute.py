@@ -155,7 +155,8 @@ def test_a_cap_holds_beside_a_neighbour_when_nvml_reports_host_pids(new_machine)
 
 def test_a_tenant_with_half_a_cpu_gains_no_gpu_time(machine):
     bundle = machine.bundle(memory="2Gi", compute=25)
-    bundle.spec["linux"]["resources"]["cpu"] = {"quota": 50_000, "period": 100_000}
+    # With these shares it reaches its quota on a loaded host too.
+    bundle.spec["linux"]["resources"]["cpu"] = {"quota": 50_000, "period": 100_000, "shares": 100_000}
     tenant = busy(bundle.start().with_context())
     # These use up the quota, so the gate's thread is throttled with them.
     tenant.do("start-churning", 2, 4 * MiB)
