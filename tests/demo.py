@@ -45,6 +45,8 @@ class Tenant:
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         )
         self.do("context", 0)
+        # The kernel is loaded now, while the slice has room for it.
+        self.do("launch", 0, 1)
 
     def send(self, *words: object) -> None:
         print(*words, file=self._process.stdin, flush=True)
