@@ -14,7 +14,7 @@ from harness.machine import Machine
 _SET_UP = """
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /dev/shm
-for folder in /etc /opt /var/lib; do
+for folder in /etc /opt /var/lib "$@"; do
     mkdir -p /run/layers$folder/upper /run/layers$folder/work
     mount -t overlay overlay -o lowerdir=$folder,upperdir=/run/layers$folder/upper,workdir=/run/layers$folder/work $folder
 done
@@ -29,13 +29,16 @@ exec env --ignore-signal=CHLD cat
 class Host:
     """A machine's engines run here. So do its `gpuslice` commands, which must see the same mounts and PIDs."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, private: Sequence[str] = ()) -> None:
+        """What is written to the folders in `private` ends with the namespaces."""
         self.machine = machine
         self.folder = machine.folder
         self.cgroup = f"/{unique_name()}"
         self._daemons: list[subprocess.Popen[bytes]] = []
         unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child"]
-        self._holder = subprocess.Popen([*unshare, "sh", "-ec", _SET_UP], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._holder = subprocess.Popen(
+            [*unshare, "sh", "-ec", _SET_UP, "sh", *private], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         assert self._holder.stdout and self._holder.stdout.readline() == b"ready\n", "no private namespaces"
         self.pid = descendants(self._holder.pid)[0]
 

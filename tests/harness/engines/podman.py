@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from harness.common import BIN
 from harness.engines import tools
 from harness.engines.base import Result
 from harness.engines.docker import DockerLike
@@ -16,6 +17,7 @@ class Podman(DockerLike):
     def __init__(self, host: Host) -> None:
         super().__init__(host, host.folder / "podman")
         self._programs = tools.debian("podman")
+        self._shim: list[str] = []
         self.config = self.folder / "hooks.d/gpuslice.json"
         # conmon starts podman again to clean up, so the libraries' folder cannot come from one process's variables.
         host.path("/etc/ld.so.conf.d/zz-podman.conf").write_text(f"{self._programs / _LIBRARIES}\n")
@@ -44,15 +46,22 @@ class Podman(DockerLike):
         host.path("/run/cdi/nvidia.json").write_text(json.dumps(_cdi_spec(host)))
         host.gpuslice("install", "podman", "--engine-config", self.config)
 
+    def use_shim(self) -> None:
+        """From now on, the shim places the slices and adds the driver. The hook in `hooks.d` stays."""
+        launcher = self.folder / "gpuslice-runtime"
+        launcher.write_text(f'#!/bin/sh\nGPUSLICE_CONFIG={self.host.machine.config} exec {BIN}/gpuslice-runtime "$@"\n')
+        launcher.chmod(0o755)
+        self._shim = [f"--runtime={launcher}"]
+
     def cli(self, *args: object, check: bool = True) -> Result:
-        return self.host.call([self._programs / "usr/bin/podman", *args], check=check)
+        return self.host.call([self._programs / "usr/bin/podman", *self._shim, *args], check=check)
 
     def gpu_flags(self) -> list[str]:
-        return ["--device=nvidia.com/gpu=nvidia0"]
+        return [] if self._shim else ["--device=nvidia.com/gpu=0"]
 
 
 def _cdi_spec(host: Host) -> dict[str, object]:
-    """A device for each card, named as its node is."""
+    """A device for each card, numbered in the order of the nodes."""
     root = host.folder / host.machine.settings.get("driver_root", "/")
 
     def node(path: Path) -> dict[str, object]:
@@ -64,8 +73,8 @@ def _cdi_spec(host: Host) -> dict[str, object]:
         "cdiVersion": "0.5.0",
         "kind": "nvidia.com/gpu",
         "devices": [
-            {"name": card.name, "containerEdits": {"deviceNodes": [node(card)]}}
-            for card in sorted(root.glob("dev/nvidia[0-9]*"))
+            {"name": str(number), "containerEdits": {"deviceNodes": [node(card)]}}
+            for number, card in enumerate(sorted(root.glob("dev/nvidia[0-9]*")))
         ],
         "containerEdits": {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],
