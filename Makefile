@@ -1,4 +1,4 @@
-.PHONY: build sim gpu-kit demo test lint
+.PHONY: build sim dist gpu-kit demo test lint
 
 SHELL := bash
 # Debian keeps runc in /usr/sbin.
@@ -32,6 +32,10 @@ sim:
 target/sim/config.toml: $(addprefix $(BIN)/,gpuslice-sim gpuslice-sim-smi libsim_cuda.so libsim_nvml.so $(SIM_PRELOAD))
 	rm -rf target/sim
 	$(BIN)/gpuslice-sim new target/sim
+
+dist:
+	tests/install-deps.sh dist
+	packaging/dist.sh
 
 gpu-kit:
 	tests/install-deps.sh gpu-kit

@@ -8,7 +8,7 @@ umask 022
 
 out=$(realpath -m "${1:-$(dirname "$0")/../target/dist}")
 cd "$(dirname "$0")/.."
-target=${CARGO_TARGET_DIR:-target}
+linked=$(realpath -m "${CARGO_TARGET_DIR:-target}/old-glibc/bin")
 version=$(cargo pkgid -p gpuslice | sed 's/.*[#@]//')
 sysroot=${SYSROOT:-$(packaging/unpack-debs.sh bullseye libc6 libc6-dev libgcc-s1 libgcc-10-dev)}
 SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}
@@ -26,8 +26,9 @@ link_executables() {
         [[ ! -d $sysroot/$folder ]] || flags+=(-L "$sysroot/$folder" -C "link-arg=-B$sysroot/$folder")
     done
     for name in gpuslice gpuslice-runtime gpuslice-hook; do
-        cargo rustc --quiet --release --locked -p gpuslice --bin "$name" -- "${flags[@]}"
-        install -D "$target/release/$name" "$prefix/bin/$name"
+        # With a path of its own, the result does not replace an executable that tests may be running.
+        cargo rustc --quiet --release --locked -p gpuslice --bin "$name" -- "${flags[@]}" --emit "link=$linked/$name"
+        install -D "$linked/$name" "$prefix/bin/$name"
     done
 }
 
@@ -39,7 +40,8 @@ add_documents() {
     "$gpuslice" man "$share/man/man1"
     gzip -9n "$share"/man/man1/*
     install -Dm644 LICENSE "$share/doc/gpuslice/copyright"
-    cp -r --no-preserve=mode ./*.md docs configs "$share/doc/gpuslice/"
+    cp -r --no-preserve=mode docs configs "$share/doc/gpuslice/"
+    find . -maxdepth 1 -name '*.md' -exec install -m644 {} "$share/doc/gpuslice/" \;
 }
 
 make_tarball() {
@@ -57,7 +59,7 @@ make_deb() {
     dpkg-deb --root-owner-group -Zgzip --build "$stage" "$out/gpuslice_${version}_amd64.deb" >/dev/null
 }
 
-mkdir -p "$out"
+mkdir -p "$out" "$linked"
 link_executables
 add_documents
 make_tarball

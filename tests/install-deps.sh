@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs what is missing for one of the Makefile's targets, on Debian or Ubuntu. It starts no service.
 #
-#   install-deps.sh [demo | gpu-kit | lint | test]
+#   install-deps.sh [demo | dist | gpu-kit | lint | test]
 #
 # Programs come from apt, and Python's tools go into target/venv.
 set -euo pipefail
@@ -54,14 +54,14 @@ install_linters() {
 }
 
 target=${1:-test}
-[[ $target =~ ^(demo|gpu-kit|lint|test)$ ]] || fail "no target is called '$target'; write demo, gpu-kit, lint or test"
+[[ $target =~ ^(demo|dist|gpu-kit|lint|test)$ ]] || fail "no target is called '$target'; write demo, dist, gpu-kit, lint or test"
 command -v cargo >/dev/null || fail "cargo is not in PATH; install Rust first"
 
 need gcc command -v cc
 need libc6-dev test -e /usr/include/stdlib.h
 need make
 need python3
-[[ $target == lint ]] || need runc
+[[ $target == lint || $target == dist ]] || need runc
 [[ $target != gpu-kit ]] || need patchelf
 if [[ $target == lint || $target == test ]]; then
     need python3-venv python3 -c 'import ensurepip'
@@ -74,7 +74,9 @@ if [[ $target == test ]]; then
     need iproute2 command -v ip
     need libjemalloc2 has_library libjemalloc.so.2
     need patch
-    # The engines are unpacked from Debian's archive, also on Ubuntu.
+fi
+if [[ $target == dist || $target == test ]]; then
+    # The engines and an old glibc are unpacked from Debian's archive, also on Ubuntu.
     ! command -v apt-get >/dev/null || need debian-archive-keyring test -e /usr/share/keyrings/debian-archive-keyring.gpg
 fi
 install_packages

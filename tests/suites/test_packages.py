@@ -14,6 +14,7 @@ from harness.engines.checks import PROBE, assert_limited
 EXECUTABLES = ("gpuslice", "gpuslice-runtime", "gpuslice-hook")
 
 pytestmark = [
+    pytest.mark.xdist_group("packages"),
     pytest.mark.simulated("it builds the packages"),
     pytest.mark.skipif(not shutil.which("cargo"), reason="needs cargo"),
     pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt-get and dpkg"),

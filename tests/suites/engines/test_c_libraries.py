@@ -82,6 +82,7 @@ def old_libcuda():
     return target / "debug/libsim_cuda.so"
 
 
+@pytest.mark.xdist_group("old-libcuda")
 @pytest.mark.parametrize("files", [glibc_2_17, glibc_2_31])
 def test_the_limit_holds_on_an_old_glibc(docker, host, tmp_path, files):
     """Before 2.34, what the limiter calls is spread over libc, libdl and libpthread."""
