@@ -1,7 +1,8 @@
 //! The operator's commands. `commands` lists them, and each has a file of its own there.
 
 mod commands;
-pub mod engine;
+mod doctor;
+mod engine;
 mod host_container;
 mod output;
 mod serve;

@@ -2,6 +2,7 @@
 
 mod completions;
 mod config;
+mod doctor;
 mod events;
 mod gpus;
 mod inspect;
@@ -35,6 +36,8 @@ pub enum Command {
     Install(install::Args),
     /// Take gpuslice out of a container engine's config
     Uninstall(uninstall::Args),
+    /// Check the host, and say how to mend each fault
+    Doctor(doctor::Args),
     /// Print the completion script for a shell
     Completions(completions::Args),
     /// Write the manual pages
@@ -55,6 +58,7 @@ impl Command {
             Self::Serve(args) => serve::run(&args),
             Self::Install(args) => install::run(&args),
             Self::Uninstall(args) => uninstall::run(&args),
+            Self::Doctor(args) => doctor::run(&args),
             Self::Completions(args) => completions::run(&args),
             Self::Man(args) => man::run(&args),
             Self::Config(args) => config::run(&args),

@@ -1,0 +1,60 @@
+//! `gpuslice doctor`: checks the host, and says how to mend each fault.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use gpuslice_node::config::Config;
+
+use crate::doctor::{Finding, Status, container, engines, host, probe};
+use crate::engine::Engine;
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check only this engine, which must be set up [default: each that the host has]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// That engine's config file [default: its usual place]
+    #[arg(long, value_name = "FILE", requires = "engine")]
+    engine_config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Be the program in the test container, which has a limit of this many bytes
+    #[arg(long, value_name = "BYTES", hide = true)]
+    probe: Option<usize>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if let Some(limit) = args.probe {
+        output::json(&probe::run(limit)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let folder = std::env::current_exe()?.with_file_name("");
+    let config = Config::load();
+    let mut findings = vec![host::config(&config), host::privileges(), host::executables(&folder)];
+    let is_sound = |findings: &[Finding]| findings.iter().all(|finding| finding.status != Status::Fault);
+    // Without these, every later check would only repeat their fault.
+    let config = config.ok().filter(|_| is_sound(&findings));
+    if let Some(config) = &config {
+        findings.extend(host::driver(config));
+        findings.push(host::runtime(&folder));
+    }
+    let can_start = is_sound(&findings);
+    findings.extend(match args.engine {
+        Some(engine) => engines::one(engine, args.engine_config.as_deref())?,
+        None => engines::all()?,
+    });
+    findings.push(match config.filter(|_| can_start) {
+        Some(config) => container::check(&config),
+        None => Finding::skipped("container", "a fault above would stop it"),
+    });
+
+    if args.json {
+        output::json(&findings)?;
+    } else {
+        std::io::stdout().write_all(findings.iter().map(Finding::to_string).collect::<String>().as_bytes())?;
+    }
+    Ok(if is_sound(&findings) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

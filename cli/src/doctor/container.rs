@@ -1,0 +1,75 @@
+//! The last check: a real container allocates past a small limit.
+#![forbid(unsafe_code)]
+
+use std::process::Command;
+
+use gpuslice_node::config::Config;
+use gpuslice_node::units::Bytes;
+
+use super::probe::Outcome;
+use super::{Finding, output_of};
+
+const CHECK: &str = "container";
+/// Room for a context, and little more, so that it fits on a busy host.
+const LIMIT: Bytes = Bytes::gib(1);
+const CUDA_ERROR_OUT_OF_MEMORY: i32 = 2;
+const SEE_THE_LOG: &str = "run a CUDA program under `gpuslice run` with log_level = \"debug\", and read why";
+
+pub fn check(config: &Config) -> Finding {
+    let limit = LIMIT.max(config.placement.min_memory);
+    let outcome = run_probe(limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
+    match outcome {
+        Ok(outcome) => judge(limit, &outcome),
+        Err(message) => Finding::from_message(CHECK, format!("a slice of {limit} failed: {message}"), SEE_THE_LOG),
+    }
+}
+
+fn run_probe(limit: Bytes) -> Result<String, String> {
+    let gpuslice = std::env::current_exe().map_err(|error| error.to_string())?;
+    let mut command = Command::new(&gpuslice);
+    command.args(["run", "--memory", &format!("{}Mi", limit.0 >> 20), "--"]).arg(&gpuslice);
+    command.args(["doctor", "--probe", &limit.0.to_string()]).current_dir("/");
+    // The operator's own shell may hide the cards, or add to the request.
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| {
+        ["PATH", "LD_LIBRARY_PATH", gpuslice_node::config::PATH_VARIABLE].iter().any(|kept| name == kept)
+    }));
+    output_of(&mut command)
+}
+
+fn judge(limit: Bytes, outcome: &Outcome) -> Finding {
+    let unlimited = "see that nothing replaces /etc/ld.so.preload in containers, and do not share this host's GPUs yet";
+    let detail = |what: String| format!("in a slice of {limit}, {what}");
+    match *outcome {
+        Outcome { past: 0, .. } => {
+            Finding::fault(CHECK, detail("a block past the limit was granted".into()), unlimited)
+        }
+        Outcome { within: code @ (..0 | 1..), .. } => {
+            Finding::fault(CHECK, detail(format!("a small block failed with CUDA error {code}")), SEE_THE_LOG)
+        }
+        // A full card refuses too, so the refusal alone does not show the limiter.
+        Outcome { total, .. } if total != limit.0 => {
+            Finding::fault(CHECK, detail(format!("CUDA reports {}", Bytes(total))), unlimited)
+        }
+        Outcome { past: CUDA_ERROR_OUT_OF_MEMORY, .. } => {
+            Finding::ok(CHECK, detail("a small block was granted, and one past the limit was refused".into()))
+        }
+        Outcome { past, .. } => {
+            Finding::fault(CHECK, detail(format!("a block past the limit gave CUDA error {past}, not 2")), SEE_THE_LOG)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Status;
+    use super::*;
+
+    #[test]
+    fn only_the_limiters_own_refusal_passes() {
+        let status = |total, within, past| judge(LIMIT, &Outcome { total, within, past }).status;
+        assert_eq!(status(LIMIT.0, 0, 2), Status::Ok);
+        for (total, within, past) in [(LIMIT.0, 0, 0), (LIMIT.0, 2, 2), (LIMIT.0, 0, 999), (16 * LIMIT.0, 0, 2)] {
+            assert_eq!(status(total, within, past), Status::Fault);
+        }
+    }
+}

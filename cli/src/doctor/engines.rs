@@ -1,0 +1,76 @@
+//! Each engine's config, as it is on disk.
+#![forbid(unsafe_code)]
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::{Finding, Status, is_executable, output_of};
+use crate::engine::{Disk, Engine};
+
+/// The engines that the host has. It may well use gpuslice with only one: every Docker host has a containerd too.
+pub fn all() -> Result<Vec<Finding>> {
+    let disk = Disk::new(Path::new("/"))?;
+    let mut findings = Vec::new();
+    let mut unused = Vec::new();
+    for &engine in Engine::value_variants() {
+        let is_installed = in_path(Path::new(engine.program())).is_some();
+        match check(engine, &disk, None) {
+            Ok(Some(found)) => findings.extend(found),
+            Ok(None) if is_installed => unused.push(engine),
+            Err(error) if is_installed => findings.push(unreadable(engine, &error)),
+            _ => {}
+        }
+    }
+    let status = if findings.is_empty() { Status::Warning } else { Status::Skipped };
+    findings.extend(unused.into_iter().map(|engine| Finding { status, ..not_set_up(engine, None) }));
+    if findings.is_empty() {
+        findings.push(Finding::skipped("engines", "none is in PATH; `gpuslice run` needs none"));
+    }
+    Ok(findings)
+}
+
+pub fn one(engine: Engine, config: Option<&Path>) -> Result<Vec<Finding>> {
+    let config = config.map(std::path::absolute).transpose()?;
+    Ok(match check(engine, &Disk::new(Path::new("/"))?, config.as_deref()) {
+        Ok(found) => found.unwrap_or_else(|| vec![not_set_up(engine, config.as_deref())]),
+        Err(error) => vec![unreadable(engine, &error)],
+    })
+}
+
+/// `None` when the engine's config does not name gpuslice.
+fn check(engine: Engine, disk: &Disk, named_config: Option<&Path>) -> Result<Option<Vec<Finding>>> {
+    let config = named_config.map_or_else(|| engine.default_config(disk), |path| Ok(path.to_owned()))?;
+    let Some(program) = engine.editor().registered(disk, &config)? else { return Ok(None) };
+    let mut faults = engine.editor().faults(disk, &config)?;
+    match in_path(&program) {
+        None => faults.push(format!("{} names {}, which is missing", config.display(), program.display())),
+        Some(program) => faults.extend(output_of(Command::new(program).arg("--version")).err()),
+    }
+    if faults.is_empty() {
+        return Ok(Some(vec![Finding::ok(engine, format!("{} names {}", config.display(), program.display()))]));
+    }
+    Ok(Some(faults.into_iter().map(|fault| Finding::fault(engine, fault, cure(engine, named_config))).collect()))
+}
+
+fn not_set_up(engine: Engine, config: Option<&Path>) -> Finding {
+    Finding::fault(engine, "it is not set up to use gpuslice", cure(engine, config))
+}
+
+fn unreadable(engine: Engine, error: &anyhow::Error) -> Finding {
+    Finding::from_message(engine, format!("{error:#}"), "mend the engine's config")
+}
+
+fn cure(engine: Engine, config: Option<&Path>) -> String {
+    let flag = config.map(|config| format!(" --engine-config {}", config.display())).unwrap_or_default();
+    let reload = engine.reload().map(|command| format!(", then {command}")).unwrap_or_default();
+    format!("gpuslice install {engine}{flag}{reload}")
+}
+
+/// A bare name is looked for in `PATH`; joining leaves an absolute one as it is.
+fn in_path(program: &Path) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|candidate| is_executable(candidate))
+}

@@ -1,0 +1,86 @@
+//! The checks of `gpuslice doctor`.
+
+pub mod container;
+pub mod engines;
+pub mod host;
+pub mod probe;
+
+use std::fmt::{self, Display};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use gpuslice_node::text::printable;
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    Skipped,
+    Warning,
+    Fault,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    check: String,
+    pub status: Status,
+    detail: String,
+    cure: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: impl Display, detail: impl Display) -> Self {
+        Self { check: check.to_string(), status: Status::Ok, detail: detail.to_string(), cure: None }
+    }
+
+    pub fn skipped(check: impl Display, why: impl Display) -> Self {
+        Self { status: Status::Skipped, ..Self::ok(check, why) }
+    }
+
+    fn warning(check: impl Display, detail: impl Display, cure: impl Display) -> Self {
+        Self { status: Status::Warning, ..Self::fault(check, detail, cure) }
+    }
+
+    fn fault(check: impl Display, detail: impl Display, cure: impl Display) -> Self {
+        Self { status: Status::Fault, cure: Some(cure.to_string()), ..Self::ok(check, detail) }
+    }
+
+    /// From one of gpuslice's messages, most of which end in a semicolon and what to do. The rest get `otherwise`.
+    fn from_message(check: impl Display, message: impl Display, otherwise: &str) -> Self {
+        let message = message.to_string();
+        let message = message.trim_start_matches("gpuslice: ");
+        let (detail, cure) = message.rsplit_once("; ").unwrap_or((message, otherwise));
+        Self::fault(check, detail, cure)
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let status = match self.status {
+            Status::Ok => "ok",
+            Status::Skipped => "skipped",
+            Status::Warning => "warning",
+            Status::Fault => "FAULT",
+        };
+        writeln!(formatter, "{status:8} {:12} {}", self.check, printable(&self.detail))?;
+        self.cure.iter().try_for_each(|cure| writeln!(formatter, "{:21} cure: {}", "", printable(cure)))
+    }
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+/// What a command prints, or else its last words.
+fn output_of(command: &mut Command) -> Result<String, String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stdin(Stdio::null()).output().map_err(|error| format!("cannot run {program}: {error}"))?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let errors: Vec<&str> = errors.lines().map(|line| line.trim_start_matches("gpuslice: ")).collect();
+    Err(if errors.is_empty() { format!("{program} ended with {}", output.status) } else { errors.join(": ") })
+}
