@@ -58,7 +58,10 @@ impl Rootfs {
         let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let open = || openat2(&self.root, path.as_ref(), PATH_ONLY, Mode::empty(), how);
         // The kernel asks for another try if anything on the host was renamed while it followed a `..`.
-        Ok((0..1000).map(|_| open()).find(|file| !matches!(file, Err(Errno::AGAIN))).unwrap_or_else(open)?)
+        match (0..1000).map(|_| open()).find(|file| !matches!(file, Err(Errno::AGAIN))).unwrap_or_else(open) {
+            Err(Errno::NOSYS) => gpuslice_node::walk::in_root(&self.root, path.as_ref()),
+            file => Ok(file?),
+        }
     }
 
     /// Opens a plain file. Anything else counts as missing, as do the kernel's own files, which may block or be secret.

@@ -22,5 +22,6 @@ pub mod system;
 mod testing;
 pub mod text;
 pub mod units;
+pub mod walk;
 
 pub use error::{Context, Error, Result};

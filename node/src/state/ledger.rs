@@ -105,6 +105,7 @@ fn open_inside(pid: HostPid, path: &Path) -> Option<OwnedFd> {
     let attempts = (0..16).map(|_| open(ResolveFlags::CACHED));
     match attempts.into_iter().find(|attempt| !matches!(attempt, Err(Errno::AGAIN)))? {
         Err(Errno::INVAL) => open(ResolveFlags::NO_MAGICLINKS).ok(),
+        Err(Errno::NOSYS) => crate::walk::in_root(&root, path).ok(),
         file => file.ok(),
     }
 }
