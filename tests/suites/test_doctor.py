@@ -1,6 +1,7 @@
 """`gpuslice doctor` on a sound host, and on hosts with one fault each."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -27,6 +28,7 @@ def only_fault(findings, check):
 
 
 def test_a_sound_host_passes_with_a_container_that_is_refused_past_its_limit(machine):
+    machine.env |= {"GPUSLICE_CONFIG": os.path.relpath(machine.config), "CUDA_VISIBLE_DEVICES": ""}
     findings = examine(machine)
     assert {finding["status"] for finding in findings} == {"ok"}, findings
     assert {"driver", "devices", "runtime", "docker"} < {finding["check"] for finding in findings}

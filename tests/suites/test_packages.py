@@ -1,5 +1,6 @@
 """The .deb, the tarball and `cargo install`, each on a host where the checkout is hidden."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -54,22 +55,27 @@ def test_the_deb_runs_a_limited_container(host, dist):
     listed = host.call(["dpkg", "--listfiles", "gpuslice"]).stdout.split()
     assert {"/usr/share/man/man1/gpuslice.1.gz", "/usr/share/bash-completion/completions/gpuslice"} <= set(listed)
 
+    # The snippet for deploying by hand fits the package, and the doctor finds it in the usual place.
+    host.call(["install", "-D", "/usr/share/doc/gpuslice/configs/docker/daemon.json", "/etc/docker/daemon.json"])
+    doctor = host.call(["/usr/bin/gpuslice", "doctor", "--json"], {"GPUSLICE_CONFIG": str(host.machine.config)})
+    statuses = {finding["check"]: finding["status"] for finding in json.loads(doctor.stdout)}
+    assert (statuses["docker"], statuses["container"]) == ("ok", "ok")
+
 
 def test_the_tarball_runs_a_limited_container(host, dist):
     host.call(["tar", "-C", "/usr/local", "--strip-components=1", "--no-overwrite-dir", "-xf", *dist.glob("*.tar.gz")])
     assert_runs_the_main_job(host, "/usr/local/bin")
 
 
+@pytest.mark.skipif(not shutil.which("runc"), reason="needs runc")
 @pytest.mark.parametrize("name", EXECUTABLES)
 def test_the_packaged_executables_start_on_glibc_2_31(dist, tmp_path, name):
     subprocess.run(["dpkg-deb", "--extract", *dist.glob("*.deb"), tmp_path], check=True)
     libraries = tools.debian("glibc-2.31") / "lib/x86_64-linux-gnu"
     loader = [libraries / "ld-2.31.so", "--inhibit-cache", "--library-path", libraries]
     env = {"LD_BIND_NOW": "1", "PATH": os.environ["PATH"]}
-    result = subprocess.run(
-        [*loader, tmp_path / "usr/bin" / name, "--version"], env=env, capture_output=True, text=True
-    )
-    assert result.returncode == 0 and "gpuslice" in result.stdout, result.stderr
+    version = subprocess.check_output([*loader, tmp_path / "usr/bin" / name, "--version"], env=env, text=True)
+    assert ("runc" if name == "gpuslice-runtime" else name) in version
 
 
 def test_cargo_install_from_git_runs_a_limited_container(host, tmp_path):
@@ -84,3 +90,12 @@ def test_cargo_install_from_git_runs_a_limited_container(host, tmp_path):
     subprocess.run([*cargo, "--root", host.folder / "cargo", "--target-dir", built.parent, *quick], check=True)
     shutil.rmtree(built.parent)
     assert_runs_the_main_job(host, host.folder / "cargo/bin")
+
+
+def test_a_build_for_aarch64_is_refused_with_the_reason(tmp_path):
+    target = "--target=aarch64-unknown-linux-gnu"
+    if not Path(subprocess.check_output(["rustc", "--print=target-libdir", target], text=True).strip()).exists():
+        pytest.skip("needs `rustup target add aarch64-unknown-linux-gnu`")
+    command = ["cargo", "check", "--package=gpuslice", target, f"--target-dir={tmp_path}"]
+    result = subprocess.run(command, cwd=tools.CHECKOUT, capture_output=True, text=True, check=False)
+    assert result.returncode != 0 and "gpuslice builds for x86_64 Linux only" in result.stderr, result.stderr

@@ -33,7 +33,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let folder = std::env::current_exe()?.with_file_name("");
     let config = Config::load();
-    let mut findings = vec![host::config(&config), host::privileges(), host::executables(&folder)];
+    let mut findings = vec![host::config(&config), host::privileges(), host::kernel(), host::executables(&folder)];
     let is_sound = |findings: &[Finding]| findings.iter().all(|finding| finding.status != Status::Fault);
     // Without these, every later check would only repeat their fault.
     let config = config.ok().filter(|_| is_sound(&findings));

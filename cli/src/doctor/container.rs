@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use gpuslice_node::config::Config;
+use gpuslice_node::config::{Config, PATH_VARIABLE};
 use gpuslice_node::units::Bytes;
 
 use super::probe::Outcome;
@@ -17,22 +17,22 @@ const SEE_THE_LOG: &str = "run a CUDA program under `gpuslice run` with log_leve
 
 pub fn check(config: &Config) -> Finding {
     let limit = LIMIT.max(config.placement.min_memory);
-    let outcome = run_probe(limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
+    let outcome =
+        run_probe(config, limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
     match outcome {
         Ok(outcome) => judge(limit, &outcome),
         Err(message) => Finding::from_message(CHECK, format!("a slice of {limit} failed: {message}"), SEE_THE_LOG),
     }
 }
 
-fn run_probe(limit: Bytes) -> Result<String, String> {
+fn run_probe(config: &Config, limit: Bytes) -> Result<String, String> {
     let gpuslice = std::env::current_exe().map_err(|error| error.to_string())?;
     let mut command = Command::new(&gpuslice);
     command.args(["run", "--memory", &format!("{}Mi", limit.0 >> 20), "--"]).arg(&gpuslice);
     command.args(["doctor", "--probe", &limit.0.to_string()]).current_dir("/");
     // The operator's own shell may hide the cards, or add to the request.
-    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| {
-        ["PATH", "LD_LIBRARY_PATH", gpuslice_node::config::PATH_VARIABLE].iter().any(|kept| name == kept)
-    }));
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+    command.envs(config.file.iter().map(|file| (PATH_VARIABLE, file)));
     output_of(&mut command)
 }
 
@@ -43,7 +43,7 @@ fn judge(limit: Bytes, outcome: &Outcome) -> Finding {
         Outcome { past: 0, .. } => {
             Finding::fault(CHECK, detail("a block past the limit was granted".into()), unlimited)
         }
-        Outcome { within: code @ (..0 | 1..), .. } => {
+        Outcome { within: code, .. } if code != 0 => {
             Finding::fault(CHECK, detail(format!("a small block failed with CUDA error {code}")), SEE_THE_LOG)
         }
         // A full card refuses too, so the refusal alone does not show the limiter.

@@ -7,6 +7,9 @@ use std::process::Command;
 use caps::{CapSet, Capability};
 use gpuslice_node::config::Config;
 use gpuslice_node::driver::{Inventory, Survey, nodes};
+use rustix::fs::CWD;
+use rustix::io::Errno;
+use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::{Finding, Status, is_executable, output_of};
 
@@ -43,6 +46,16 @@ pub fn privileges() -> Finding {
         return Finding::ok("privileges", "enough to start containers");
     }
     Finding::fault("privileges", format!("this process lacks {}", lacking.join(", ")), "run it as root, on the host")
+}
+
+pub fn kernel() -> Finding {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let release = format!("Linux {}", release.trim());
+    // Asked, and not judged by its number: some distributions add new calls to old kernels.
+    match open_tree(CWD, "/", OpenTreeFlags::OPEN_TREE_CLOEXEC) {
+        Err(Errno::NOSYS) => Finding::fault("kernel", format!("{release} has no open_tree"), "use Linux 5.2 or later"),
+        _ => Finding::ok("kernel", release),
+    }
 }
 
 pub fn executables(folder: &Path) -> Finding {

@@ -47,6 +47,9 @@ impl Editor for Docker {
         let top = root.object_value_or_set();
         let runtimes = top.object_value_or_set("runtimes");
         let only_ours = runtimes.properties().len() == 1;
+        if only_ours {
+            plan.notes.push("a reload forgets no runtime when `runtimes` is gone; Docker's next restart does".into());
+        }
         if let Some(entry) = if only_ours { top.get("runtimes") } else { runtimes.get(HANDLER) } {
             entry.remove();
         }

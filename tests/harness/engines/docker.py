@@ -80,18 +80,15 @@ class Docker(DockerLike):
             **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq", "userland-proxy"), False),
         }
         self.config.write_text(json.dumps(settings, indent=4))
-        self._pid = host.daemon(
+        pid = host.daemon(
             [self._programs / "usr/sbin/dockerd", "--config-file", self.config],
             self.folder / "log",
             ready=lambda: (self.folder / "docker.sock").exists() and self.cli("version", check=False).returncode == 0,
             env={"PATH": f"{self._programs}/usr/sbin:{containerd.search_path}"},
         )
         host.gpuslice("install", "docker", "--engine-config", self.config)
-        self.reload(until_installed=True)
-
-    def reload(self, until_installed: bool) -> None:
-        os.kill(self._pid, signal.SIGHUP)
-        eventually(lambda: ("gpuslice" in self.runtimes()) == until_installed, "dockerd has read its config")
+        os.kill(pid, signal.SIGHUP)
+        eventually(lambda: "gpuslice" in self.runtimes(), "dockerd has read its config")
 
     def runtimes(self) -> list[str]:
         return list(json.loads(self.cli("info", "--format", "{{json .Runtimes}}").stdout))

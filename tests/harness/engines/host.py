@@ -13,7 +13,16 @@ from harness.machine import Machine
 # Engines write to these whatever their flags say, so each gets a layer that ends with the namespace.
 _SET_UP = """
 mount -t tmpfs -o mode=755 tmpfs /run
-mount -t tmpfs tmpfs /dev/shm
+mkdir /run/dev
+mount -t tmpfs -o mode=755 tmpfs /run/dev
+mkdir -m 1777 /run/dev/shm /run/dev/pts
+cd /dev
+for node in null zero full random urandom tty ptmx kmsg fd stdin stdout stderr nvidia*; do
+    [ ! -e $node ] || cp -a $node /run/dev
+done
+cd /
+mount --bind /dev/pts /run/dev/pts
+mount --no-mtab --move /run/dev /dev
 for folder in /etc /opt /var/lib "$@"; do
     mkdir -p /run/layers$folder/upper /run/layers$folder/work
     mount -t overlay overlay -o lowerdir=$folder,upperdir=/run/layers$folder/upper,workdir=/run/layers$folder/work $folder

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 
 from harness.common import BIN
@@ -65,8 +66,12 @@ def _cdi_spec(host: Host) -> dict[str, object]:
     root = host.folder / host.machine.settings.get("driver_root", "/")
 
     def node(path: Path) -> dict[str, object]:
-        number = path.stat().st_rdev
-        return {"path": f"/dev/{path.name}", "type": "c", "major": os.major(number), "minor": os.minor(number)}
+        """The node is put where a real one is: for a user namespace, runc mounts it from there."""
+        inside = host.path(f"/dev/{path.name}")
+        inside.unlink(missing_ok=True)
+        os.mknod(inside, stat.S_IFCHR, path.stat().st_rdev)
+        inside.chmod(0o666)
+        return {"path": f"/dev/{path.name}"}
 
     libraries = [root / _LIBRARIES / name for name in ("libcuda.so.1", "libnvidia-ml.so.1")]
     return {

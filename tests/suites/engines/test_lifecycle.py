@@ -76,10 +76,13 @@ def test_the_gpu_stays_after_docker_update(docker, host):
     assert "No such device or address" in opened
 
 
-def test_docker_runs_on_after_uninstall_and_no_longer_knows_the_runtime(docker, host):
+def test_docker_can_still_stop_a_container_after_uninstall(docker, host):
+    container = Container(env=VARIABLE)
+    docker.start(container)
     host.gpuslice("uninstall", "docker", "--engine-config", docker.config)
-    docker.reload(until_installed=False)
-    assert docker.run(Container(flags=["--runtime=runc"]), "echo", "hello").stdout == "hello\n"
+    assert "runtimes" not in docker.config.read_text()
+    docker.stop(container)
+    eventually(lambda: host.reserved() == 0, "the slice is released")
 
 
 def test_podman_with_both_the_shim_and_the_hook_reserves_once(podman, host):
