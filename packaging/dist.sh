@@ -53,6 +53,7 @@ make_tarball() {
 make_deb() {
     # Debian's zsh looks in another folder than the one that zsh uses under /usr/local.
     mv "$prefix/share/zsh/site-functions" "$prefix/share/zsh/vendor-completions"
+    install -Dm644 -t "$prefix/lib/systemd/system" configs/systemd/gpuslice.service
     mkdir "$stage/DEBIAN"
     sed -e "s/@VERSION@/$version/" -e "s/@SIZE@/$(du -sk "$prefix" | cut -f1)/" packaging/control >"$stage/DEBIAN/control"
     (cd "$stage" && find usr -type f -exec md5sum {} + | sort -k2 >DEBIAN/md5sums)

@@ -4,6 +4,7 @@ import re
 import socket
 import urllib.error
 import urllib.request
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.common import BIN, TIMEOUT, eventually
@@ -39,18 +40,19 @@ def get(address: str, path: str, method: str = "GET") -> tuple[int, str]:
 
 
 class Daemon:
-    """It is up and healthy once made. Its guard knows only the machine's own slices, and so signals no others."""
+    """It has looked once by the time it is made. Its guard knows only the machine's slices, and signals no others."""
 
-    def __init__(self, machine: Machine, *options: object) -> None:
+    def __init__(self, machine: Machine, *options: object, wrapper: Sequence[str] = ()) -> None:
         self.address = free_address()
-        self.session = machine.start([BIN / "gpuslice", "serve", "--listen", self.address, *options])
+        self.session = machine.start([*wrapper, BIN / "gpuslice", "serve", "--listen", self.address, *options])
         self.process = self.session.process
         machine.cleanup.callback(self.process.terminate)
-        eventually(self._is_healthy, "serve is healthy")
+        eventually(self._has_looked, "serve is up")
 
-    def _is_healthy(self) -> bool:
+    def _has_looked(self) -> bool:
         assert self.process.poll() is None, self.session.stderr
-        return self.get("/healthz")[0] == 200
+        status, text = self.get("/healthz")
+        return status != 0 and "starting" not in text
 
     def get(self, path: str, method: str = "GET") -> tuple[int, str]:
         return get(self.address, path, method)

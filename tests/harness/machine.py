@@ -118,6 +118,15 @@ class Machine:
         """A hand-made bundle whose annotations hold the request."""
         return Bundle(self, name or unique_name(), request)
 
+    def pod_container(self, path: str, **request: object) -> Bundle:
+        """A bundle for `namespace/pod/container`, annotated as containerd would. The request is the pod's."""
+        namespace, pod, container = path.split("/", 2)
+        names = {"sandbox-namespace": namespace, "sandbox-name": pod, "container-name": container}
+        names |= {"container-type": "container", "sandbox-id": f"{namespace}-{pod}".encode().hex()}
+        bundle = self.bundle("", **request)
+        bundle.spec["annotations"] |= {f"io.kubernetes.cri.{key}": value for key, value in names.items()}
+        return bundle
+
     @property
     def driver_env(self) -> dict[str, str]:
         """What a program on the host needs to find this machine's driver."""

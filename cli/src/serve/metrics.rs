@@ -13,6 +13,7 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
+use crate::output;
 use crate::snapshot::Snapshot;
 
 type Labels<'a> = Vec<(&'static str, Cow<'a, str>)>;
@@ -166,9 +167,10 @@ impl<T: Copy> Table<'_, '_, T> {
     }
 }
 
-/// Two slices can have one ID, so the key is there to keep their series apart.
+/// Two slices can have one name, so the key is there to keep their series apart.
 fn slice_labels<'a>(slice: &'a SliceStatus, container: Option<&'a str>) -> Labels<'a> {
-    let mut labels: Labels = vec![("slice", slice.id.as_str().into()), ("key", slice.key.as_str().into())];
+    let name = output::slice_name(&slice.id, slice.pod.as_ref());
+    let mut labels: Labels = vec![("slice", name.into()), ("key", slice.key.as_str().into())];
     if let Some(pod) = &slice.pod {
         labels.extend([("namespace", pod.namespace.as_str().into()), ("pod", pod.name.as_str().into())]);
         labels.extend(container.or(pod.container.as_deref()).map(|name| ("container", name.into())));

@@ -161,11 +161,13 @@ impl<'a> Guard<'a> {
 
 /// Kills or reports, and returns the process that it killed.
 fn act(config: &Config, slice: &Slice, gpu: &GpuSlice, excess: Excess) -> Option<HostPid> {
-    let (kind, consequence) = match excess.culprit {
-        None => (Kind::OverLimit, "unless its processes share memory, so none is blamed".into()),
+    let (used, limit, index) = (excess.used, gpu.memory.unwrap_or_default(), gpu.nvml_index);
+    let holds = format!("the slice holds {used} of its {limit} on GPU {index}");
+    let (kind, message) = match excess.culprit {
+        None => (Kind::OverLimit, format!("{holds}, unless its processes share memory; so none is blamed")),
         Some(pid) => {
             let name = system::name_and_pids(pid).map(|(name, _)| format!(" ({name})")).unwrap_or_default();
-            let blame = format!("and host PID {pid}{name} went round the limiter");
+            let blame = format!("host PID {pid}{name} went round the limiter: {holds}");
             match (config.guard == Action::Kill).then(|| signal::kill(slice, pid)) {
                 Some(Ok(true)) => (Kind::Killed, blame),
                 None | Some(Ok(false)) => (Kind::OverLimit, blame),
@@ -173,8 +175,6 @@ fn act(config: &Config, slice: &Slice, gpu: &GpuSlice, excess: Excess) -> Option
             }
         }
     };
-    let (used, limit, index) = (excess.used, gpu.memory.unwrap_or_default(), gpu.nvml_index);
-    let message = format!("the slice holds {used} on GPU {index}, over its limit of {limit}, {consequence}");
     log!(Warn, "{kind}: {}: {message}", slice.id);
     let figures = Figures {
         nvml_index: Some(index),

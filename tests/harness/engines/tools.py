@@ -22,6 +22,7 @@ _DEBIAN = {
     "docker": "forky docker.io docker-cli",
     "podman": "bookworm podman conmon golang-github-containers-common libgpgme11 libsubid4 libassuan0 libgpg-error0 "
     "libdevmapper1.02.1 libglib2.0-0",
+    "prometheus": "trixie prometheus promtool",
     "busybox": "bookworm busybox-static",
     "glibc-2.31": "bullseye bash libtinfo6 libc6 libgcc-s1",
     "musl": "bookworm musl musl-dev",
