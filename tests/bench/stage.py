@@ -45,7 +45,7 @@ class Stage:
         self._cleanup = ExitStack()
         self._torch: dict[Side, Session] = {}
         # It outlasts the cases. Its open NVML keeps the driver from shutting the card down between tenants.
-        self._lasting = self._cleanup.enter_context(self._new_machine())
+        self._lasting = self._cleanup.enter_context(self.new_machine())
         self._card = self._lasting.first_in_cuda
         self._observer = self._lasting.outside()
         self.rates_alone: dict[str, float] = {}
@@ -58,13 +58,16 @@ class Stage:
 
     @staticmethod
     @contextmanager
-    def _new_machine() -> Iterator[Machine]:
-        with tempfile.TemporaryDirectory(prefix="gpuslice-bench-") as folder, Machine(Path(folder)) as machine:
+    def new_machine(*sim_options: str) -> Iterator[Machine]:
+        with (
+            tempfile.TemporaryDirectory(prefix="gpuslice-bench-") as folder,
+            Machine(Path(folder), *sim_options) as machine,
+        ):
             yield machine
 
     @contextmanager
     def for_one_case(self) -> Iterator[None]:
-        with self._new_machine() as self.machine:
+        with self.new_machine() as self.machine:
             if not REAL:
                 self._card, self._observer = self.machine.first_in_cuda, self.machine.outside()
             yield
