@@ -8,7 +8,7 @@
 //! |---|---|
 //! | 0, 1, 2 | magic, version, sequence number |
 //! | 8 and 264 | a buffer each: checksum, log level, flags, number of cards, length of the log path |
-//! | a buffer + 8 | 8 words a card: UUID (2), NVML index, memory limit, window start and length, time slice, neighbours' caps |
+//! | a buffer + 8 | 8 words a card: UUID (2), NVML index, memory limit, window (2), time slice, neighbours' caps |
 //! | a buffer + 136 | the log path |
 
 use alloc::string::String;
@@ -162,7 +162,7 @@ fn decode(buffer: &[u64]) -> Option<Policy> {
         return None;
     }
     let gpus = buffer[GPUS..LOG_PATH].get(..usize::try_from(gpus).ok()?.checked_mul(GPU_WORDS)?)?;
-    let path = to_bytes(&buffer[LOG_PATH..]).get(..usize::try_from(path_length).ok()?)?.to_vec();
+    let path = to_bytes(&buffer[LOG_PATH..])[..MAX_LOG_PATH].get(..usize::try_from(path_length).ok()?)?.to_vec();
     Some(Policy {
         gpus: gpus.chunks(GPU_WORDS).map(decode_gpu).collect::<Option<_>>()?,
         log_level: *LogLevel::ALL.get(usize::try_from(level).ok()?)?,
@@ -175,8 +175,9 @@ fn decode(buffer: &[u64]) -> Option<Policy> {
 fn decode_gpu(words: &[u64]) -> Option<GpuPolicy> {
     let &[low, high, nvml_index, limit, start, length, time_slice, neighbours] = words.first_chunk()?;
     let window = match (u8::try_from(start).ok()?, u8::try_from(length).ok()?) {
-        (_, 0) => None,
-        (start_percent @ 0..100, length_percent @ 1..=100) => Some(Window { start_percent, length_percent }),
+        // A window of the whole period is no cap.
+        (_, 0 | 100) => None,
+        (start_percent @ 0..100, length_percent @ 1..100) => Some(Window { start_percent, length_percent }),
         _ => return None,
     };
     Some(GpuPolicy {
