@@ -70,9 +70,17 @@ impl Account {
         Err(Refused)
     }
 
+    /// Charges memory that the process has and cannot give back, whatever the limit.
+    pub fn force(&self, charge: Charge) {
+        if let Some(slot) = self.locks.lock().slot {
+            self.slice.ledger.force(slot, charge);
+        }
+    }
+
     /// The driver has granted what was charged.
     pub fn confirm(&self, gpu: usize) {
-        self.slice.ledger.note_peak(gpu, &self.living(&mut self.locks.lock()));
+        let limit = self.slice.gpu(gpu).memory_limit.unwrap_or(u64::MAX);
+        self.slice.ledger.note_peak(gpu, limit, &self.living(&mut self.locks.lock()));
     }
 
     pub fn credit(&self, charge: Charge) {
@@ -143,7 +151,7 @@ impl Account {
 
 impl Living<'_> {
     fn is_locked(&self, offset: u64) -> bool {
-        self.ledger.and_then(|ledger| ledger.is_locked(offset)).unwrap_or(true)
+        self.ledger.and_then(|ledger| ledger.is_locked(offset, 1)).unwrap_or(true)
     }
 }
 
@@ -153,8 +161,7 @@ impl Liveness for Living<'_> {
     }
 
     fn share_lives(&self, id: ShareId, share: &Share) -> bool {
-        // The holders are asked again last: an importer locks the share first, and closes its descriptor after.
-        let held = || self.locks.shares.contains_key(&id) || self.is_locked(id.lock_offset());
-        held() || exports::is_open(share) || held()
+        // In this order: an exporter marks its descriptor before it lets go, and an importer renews the share.
+        self.locks.shares.contains_key(&id) || self.is_locked(id.lock_offset()) || exports::is_open(share)
     }
 }

@@ -9,7 +9,7 @@ use crate::sys::{Fd, Lock};
 impl Account {
     /// Moves a charge of this process into a new share, which the process then holds once. `control` is any
     /// descriptor of the driver's control node.
-    pub fn share(&self, charge: Charge, origin: Name, control: Fd) -> Result<ShareId, Refused> {
+    pub fn share(&self, charge: Charge, control: Fd) -> Result<ShareId, Refused> {
         let mut locks = self.locks.lock();
         let slot = self.slot(&mut locks)?;
         let fd = self.ledger_fd(&mut locks).map_err(|errno| self.cannot("open the ledger", errno))?;
@@ -22,7 +22,7 @@ impl Account {
             return Err(Refused);
         };
         let node = control.identity().map_or(0, |node| node.key());
-        let share = Share { charge, token: exports::new_token(), node, origin: origin.into() };
+        let share = Share { charge, token: exports::new_token(), node, origin: 0 };
         self.slice.ledger.move_to_share(slot, id, &share);
         // Importers hold it beside this process. Should this fail, the exclusive lock still keeps the charge.
         let _ = fd.lock(Lock::Shared, id.lock_offset(), 1);
@@ -35,13 +35,13 @@ impl Account {
         let mut locks = self.locks.lock();
         let locked = self.ledger_fd(&mut locks).and_then(|fd| fd.lock(Lock::Shared, id.lock_offset(), 1));
         locked.map_err(|errno| self.cannot("lock the ledger", errno))?;
+        self.slice.ledger.renew_share(id);
         *locks.shares.entry(id).or_default() += 1;
         Ok(())
     }
 
-    /// Ends one hold, which the object `name` had.
-    pub fn release(&self, id: ShareId, name: Name) {
-        self.slice.ledger.forget_origin(id, name.into());
+    /// Ends one hold.
+    pub fn release(&self, id: ShareId) {
         let mut locks = self.locks.lock();
         match locks.shares.get_mut(&id) {
             Some(holds @ 2..) => *holds -= 1,
@@ -60,14 +60,17 @@ impl Account {
 
     /// Notes on an exported descriptor which share now lies at its `place`, instead of what lay there.
     pub fn mark_export(&self, fd: Fd, place: u16, id: Option<ShareId>) -> Result<(), Refused> {
+        if let Some(id) = id {
+            self.slice.ledger.note_node(id, fd.identity().map_or(0, |node| node.key()));
+        }
         let token = id.and_then(|id| self.slice.ledger.share(id)).map(|share| share.token);
         exports::mark(fd, place, token).map_err(|errno| self.cannot("follow exported memory", errno))
     }
 
     /// The share at `place` of an exported descriptor; none if that is host memory, or another slice's.
     pub fn exported_share(&self, fd: Fd, place: u16) -> Result<Option<ShareId>, Refused> {
-        let token = exports::token_at(fd, place).map_err(|errno| self.cannot("follow imported memory", errno))?;
-        Ok(token.and_then(|token| self.find_share(|share| share.token == token)))
+        let tokens = exports::tokens_at(fd, place).map_err(|errno| self.cannot("follow imported memory", errno))?;
+        Ok(self.find_share(|share| tokens.contains(&share.token)))
     }
 
     fn find_share(&self, wanted: impl Fn(&Share) -> bool) -> Option<ShareId> {

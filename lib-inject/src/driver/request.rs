@@ -27,7 +27,8 @@ pub enum Request<'a> {
     Import {
         fd: Fd,
         parent: Name,
-        objects: Vec<(u16, Name)>,
+        /// The driver fills in a handle that is zero.
+        objects: Vec<(u16, Field<'a, u32>)>,
     },
     /// Asks for a card's totals and its free memory, each in KiB.
     Figures {
@@ -73,11 +74,7 @@ impl Alloc<'_> {
     /// The new object's name, once the driver has made it. A new client has no client but itself.
     pub fn name(&self) -> Name {
         let handle = self.handle.get();
-        if self.parent.handle == 0 && matches!(self.made, Made::Other) {
-            Name { client: handle, handle }
-        } else {
-            self.parent.sibling(handle)
-        }
+        if self.parent.client == 0 { Name { client: handle, handle } } else { self.parent.sibling(handle) }
     }
 }
 
@@ -85,9 +82,6 @@ impl VideoMemory<'_> {
     /// What it takes on the card: a forecast before the driver has answered, and the driver's own figure after.
     pub fn bytes(self) -> u64 {
         let attr = self.attr.get();
-        if attr >> abi::ATTR_LOCATION_SHIFT & 3 == abi::LOCATION_HOST {
-            return 0;
-        }
         let page = if attr >> abi::ATTR_PAGE_SIZE_SHIFT & 3 == abi::PAGE_SIZE_HUGE { 2 << 20 } else { 4096 };
         self.bytes.get().checked_next_multiple_of(page).unwrap_or(u64::MAX)
     }
@@ -157,7 +151,8 @@ fn alloc(block: Block<'_>) -> Option<Request<'_>> {
 
 fn memory(block: Block<'_>, flags: usize, attr: usize, bytes: usize) -> Option<Made<'_>> {
     let attr = block.field::<u32>(attr)?;
-    let on_host = attr.get() >> abi::ATTR_LOCATION_SHIFT & 3 == abi::LOCATION_HOST;
+    // The driver takes every other location, "any" too, as the host.
+    let on_host = attr.get() >> abi::ATTR_LOCATION_SHIFT & 3 != abi::LOCATION_CARD;
     if on_host || block.get::<u32>(flags)? & abi::FLAG_VIRTUAL != 0 {
         return Some(Made::Other);
     }
@@ -199,9 +194,9 @@ fn control(block: Block<'_>) -> Option<Request<'_>> {
     let size = block.get::<u32>(abi::control::PARAMS_SIZE)? as usize;
     let plain = block.get::<u32>(abi::control::FLAGS)? & abi::control::SERIALISED == 0;
     let params = |known| block.follow(abi::control::PARAMS, size).filter(|_| plain && size == known);
-    let objects = |params: Block, handles: usize, count: u16, first: u16| {
-        let one = |i: u16| Some((first.wrapping_add(i), object.sibling(params.get(handles + 4 * usize::from(i))?)));
-        (0..count).map(one).collect::<Option<Vec<_>>>()
+    let objects = |params, handles, count, first| {
+        let places = places(params, handles, count, first)?.into_iter();
+        Some(places.map(|(place, handle)| (place, object.sibling(handle.get()))).collect())
     };
     Some(match block.get(abi::control::COMMAND)? {
         export_one::COMMAND => {
@@ -217,7 +212,7 @@ fn control(block: Block<'_>) -> Option<Request<'_>> {
         import_one::COMMAND => {
             let params = params(import_one::SIZE)?;
             let (fd, parent) = (Fd(params.get(import_one::FD)?), object.sibling(params.get(import_one::PARENT)?));
-            Request::Import { fd, parent, objects: objects(params, import_one::HANDLE, 1, 0)? }
+            Request::Import { fd, parent, objects: places(params, import_one::HANDLE, 1, 0)? }
         }
         import::COMMAND => {
             let params = params(import::SIZE)?;
@@ -226,7 +221,7 @@ fn control(block: Block<'_>) -> Option<Request<'_>> {
             Request::Import {
                 fd,
                 parent,
-                objects: objects(params, import::HANDLES, count, params.get(import::FIRST_PLACE)?)?,
+                objects: places(params, import::HANDLES, count, params.get(import::FIRST_PLACE)?)?,
             }
         }
         // The list's capacity grows from release to release, so any size is known.
@@ -244,6 +239,11 @@ fn control(block: Block<'_>) -> Option<Request<'_>> {
         abi::group::TIME_SLICE => Request::TimeSlice(object),
         _ => Request::Other,
     })
+}
+
+/// A descriptor's places from `first` on, each with its entry in the list at `handles`.
+fn places(params: Block<'_>, handles: usize, count: u16, first: u16) -> Option<Vec<(u16, Field<'_, u32>)>> {
+    (0..count).map(|i| Some((first.wrapping_add(i), params.field(handles + 4 * usize::from(i))?))).collect()
 }
 
 fn figures(subdevice: Name, list: Block<'_>, start: usize, count: usize) -> Request<'_> {

@@ -114,9 +114,13 @@ impl Call<'_> {
         if bytes < forecast {
             account.credit(charge(forecast - bytes));
         } else if bytes > forecast && account.charge(charge(bytes - forecast)).is_err() {
-            let _ = self.link.free(alloc.parent, alloc.handle.get());
-            account.credit(charge(forecast));
-            return Err(Refused.into());
+            if self.link.free(alloc.parent, alloc.handle.get()).is_ok() {
+                account.credit(charge(forecast));
+                self.forget(alloc.name());
+                return Err(Refused.into());
+            }
+            // The card keeps it, so the program may as well have it and free it.
+            account.force(charge(bytes - forecast));
         }
         let kind = (bytes > 0).then(|| Kind::Memory(self.held.blocks.add(charge(bytes))));
         self.note(alloc.name(), alloc.parent, kind);
@@ -149,7 +153,7 @@ impl Call<'_> {
         for (name, kind) in self.held.objects.subtree(name) {
             self.held.objects.remove(name);
             match kind {
-                Kind::Memory(block) => self.held.blocks.drop_name(&self.limiter.account, block),
+                Kind::Memory(block) => self.held.blocks.free_name(&self.limiter.account, block, name),
                 Kind::Context | Kind::Channel => self.limiter.gate.remove(self.account(), name),
                 Kind::Device(_) | Kind::Subdevice(_) => {}
             }

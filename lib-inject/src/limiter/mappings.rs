@@ -11,6 +11,9 @@ impl Limiter {
     /// Serves an `mmap` of the UVM device. `map` makes the call, and gives the address.
     pub fn map_managed(&self, length: u64, map: impl FnOnce() -> Result<u64, Errno>) -> Result<u64, Errno> {
         let length = length.checked_next_multiple_of(PAGE).ok_or(Errno::ENOMEM)?;
+        let _serving = self.serving();
+        // A context that is being made must either be among the cards, or find this range.
+        let _held = self.held.lock();
         let mut cards = self.gate.cards().collect::<Cards>();
         if cards.is_empty() {
             cards = (0..self.account.slice.policy().gpus.len()).collect();
@@ -28,6 +31,7 @@ impl Limiter {
 
     /// Serves a call that ends whatever is mapped at some addresses: `munmap`, or an `mmap` over them.
     pub fn unmap<T>(&self, start: u64, length: u64, call: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
+        let _serving = self.serving();
         // Taken first: once the call returns, another thread may map the same addresses.
         let end = start.saturating_add(length).checked_next_multiple_of(PAGE).unwrap_or(u64::MAX);
         let ranges = self.managed.lock().take(start, end);

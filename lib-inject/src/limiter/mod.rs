@@ -5,6 +5,8 @@ mod mappings;
 mod sharing;
 
 use core::ffi::c_int;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::SeqCst;
 
 use syscalls::Errno;
 
@@ -26,6 +28,17 @@ pub struct Limiter {
     held: Mutex<Held>,
     /// Apart from `held`, and never held across a call: the program's allocator unmaps memory at any moment.
     managed: Mutex<Managed>,
+    /// How many of the program's calls are inside the limiter.
+    calls: AtomicUsize,
+}
+
+/// Counts one of the program's calls for as long as it lives.
+struct Serving<'a>(&'a AtomicUsize);
+
+impl Drop for Serving<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 #[derive(Default)]
@@ -38,11 +51,13 @@ impl Limiter {
     /// Opens the slice whose policy and ledger lie in `folder`.
     pub fn open(folder: &str, kernel: Kernel) -> Result<Self, OpenError> {
         let account = Account::new(Slice::open(folder)?);
-        Ok(Self { kernel, account, gate: Gate::default(), held: Mutex::default(), managed: Mutex::default() })
+        let (gate, held, managed, calls) = Default::default();
+        Ok(Self { kernel, account, gate, held, managed, calls })
     }
 
     /// Serves an `ioctl` on one of the driver's nodes.
     pub fn ioctl(&'static self, ioctl: &Ioctl) -> Result<c_int, Errno> {
+        let _serving = self.serving();
         if ioctl.initialises_uvm() {
             return self.initialise_uvm(ioctl);
         }
@@ -65,8 +80,18 @@ impl Limiter {
     }
 
     /// The process is ending: its siblings get its part of the slice's turn.
+    ///
+    /// A signal handler may call `exit` in the middle of a request, whose locks this thread then holds. The siblings
+    /// are left to find the process dead, as after a kill.
     pub fn leave(&self) {
-        self.gate.leave(&self.account);
+        if self.calls.load(SeqCst) == 0 {
+            self.gate.leave(&self.account);
+        }
+    }
+
+    fn serving(&self) -> Serving<'_> {
+        self.calls.fetch_add(1, SeqCst);
+        Serving(&self.calls)
     }
 
     /// With HMM, a kernel can pull plain `malloc` memory onto the card, and no request would show it.

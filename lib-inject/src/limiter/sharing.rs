@@ -18,16 +18,20 @@ impl Call<'_> {
                 Some(block)
             }
             Some(_) => None,
-            None => self.adopt(self.account().share_of(source), parent.sibling(handle.get()))?,
+            None => self.adopt(self.account().share_of(source))?,
         };
         let outcome = self.send();
-        self.settle(outcome.is_ok(), parent, parent.sibling(handle.get()), block);
+        self.settle(outcome.is_ok(), parent, handle, block);
         outcome
     }
 
     pub fn share(&mut self, name: Name) -> Result<(), Stop> {
-        self.make_shared(name)?;
-        self.send()
+        let share = self.make_shared(name)?;
+        self.send()?;
+        if let Some(share) = share {
+            self.account().slice.ledger.set_origin(share, name.into());
+        }
+        Ok(())
     }
 
     pub fn export(&mut self, fd: Field<i32>, objects: &[(u16, Name)]) -> Result<(), Stop> {
@@ -45,32 +49,35 @@ impl Call<'_> {
     }
 
     /// The shares are held before the driver is asked, so that they are never without a reference.
-    pub fn import(&mut self, fd: Fd, parent: Name, objects: &[(u16, Name)]) -> Result<(), Stop> {
+    pub fn import(&mut self, fd: Fd, parent: Name, objects: &[(u16, Field<u32>)]) -> Result<(), Stop> {
         let mut blocks = Vec::new();
-        let adopted = objects.iter().try_for_each(|&(place, name)| {
-            blocks.push((name, self.adopt(self.account().exported_share(fd, place)?, name)?));
+        let adopted = objects.iter().try_for_each(|&(place, handle)| {
+            // The driver makes no object for an empty place, so a handle with no share may still be another object's.
+            if let Some(block) = self.adopt(self.account().exported_share(fd, place)?)? {
+                blocks.push((handle, block));
+            }
             Ok(())
         });
         let outcome = adopted.and_then(|()| self.send());
-        for (name, block) in blocks {
-            self.settle(outcome.is_ok(), parent, name, block);
+        for (handle, block) in blocks {
+            self.settle(outcome.is_ok(), parent, handle, Some(block));
         }
         outcome
     }
 
     fn make_shared(&mut self, name: Name) -> Result<Option<ShareId>, Refused> {
         let Some(Kind::Memory(block)) = self.held.objects.kind(name) else { return Ok(None) };
-        self.held.blocks.share(&self.limiter.account, block, name, self.link.fd).map(Some)
+        self.held.blocks.share(&self.limiter.account, block, self.link.fd).map(Some)
     }
 
-    fn adopt(&mut self, share: Option<ShareId>, name: Name) -> Result<Option<BlockId>, Refused> {
-        share.map(|share| self.held.blocks.adopt(&self.limiter.account, share, name)).transpose()
+    fn adopt(&mut self, share: Option<ShareId>) -> Result<Option<BlockId>, Refused> {
+        share.map(|share| self.held.blocks.adopt(&self.limiter.account, share)).transpose()
     }
 
     /// Gives a block its new name, or takes back the reference that was made for it.
-    fn settle(&mut self, granted: bool, parent: Name, name: Name, block: Option<BlockId>) {
+    fn settle(&mut self, granted: bool, parent: Name, handle: Field<u32>, block: Option<BlockId>) {
         if granted {
-            self.note(name, parent, block.map(Kind::Memory));
+            self.note(parent.sibling(handle.get()), parent, block.map(Kind::Memory));
         } else if let Some(block) = block {
             self.held.blocks.drop_name(&self.limiter.account, block);
         }

@@ -13,8 +13,8 @@ use crate::sys::Fd;
 enum Paid {
     /// From this process's slot.
     Own(Charge),
-    /// Through a share, which the block holds once. The name is that under which others may ask for it.
-    Shared(ShareId, Name),
+    /// Through a share, which the block holds once.
+    Shared(ShareId),
 }
 
 #[derive(Default)]
@@ -31,9 +31,9 @@ impl Blocks {
     }
 
     /// A block with one name, for another process's memory.
-    pub fn adopt(&mut self, account: &Account, share: ShareId, name: Name) -> Result<BlockId, Refused> {
+    pub fn adopt(&mut self, account: &Account, share: ShareId) -> Result<BlockId, Refused> {
         account.hold(share)?;
-        Ok(self.insert(Paid::Shared(share, name)))
+        Ok(self.insert(Paid::Shared(share)))
     }
 
     pub fn add_name(&mut self, block: BlockId) {
@@ -42,25 +42,33 @@ impl Blocks {
         }
     }
 
+    /// The driver has freed one of the block's names.
+    pub fn free_name(&mut self, account: &Account, block: BlockId, name: Name) {
+        if let Some(&(Paid::Shared(share), _)) = self.blocks.get(&block) {
+            account.slice.ledger.forget_origin(share, name.into());
+        }
+        self.drop_name(account, block);
+    }
+
     pub fn drop_name(&mut self, account: &Account, block: BlockId) {
         match self.blocks.get_mut(&block) {
             Some((_, names @ 2..)) => *names -= 1,
             _ => match self.blocks.remove(&block) {
                 Some((Paid::Own(charge), _)) => account.credit(charge),
-                Some((Paid::Shared(share, name), _)) => account.release(share, name),
+                Some((Paid::Shared(share), _)) => account.release(share),
                 None => {}
             },
         }
     }
 
     /// Makes the block's charge able to outlive this process.
-    pub fn share(&mut self, account: &Account, block: BlockId, name: Name, control: Fd) -> Result<ShareId, Refused> {
+    pub fn share(&mut self, account: &Account, block: BlockId, control: Fd) -> Result<ShareId, Refused> {
         let (paid, _) = self.blocks.get_mut(&block).ok_or(Refused)?;
         let share = match *paid {
-            Paid::Own(charge) => account.share(charge, name, control)?,
-            Paid::Shared(share, _) => return Ok(share),
+            Paid::Own(charge) => account.share(charge, control)?,
+            Paid::Shared(share) => return Ok(share),
         };
-        *paid = Paid::Shared(share, name);
+        *paid = Paid::Shared(share);
         Ok(share)
     }
 

@@ -80,7 +80,7 @@ impl Managed {
     /// Removes what lies from `start` to `end`, and gives it back still charged.
     pub fn take(&mut self, start: u64, end: u64) -> Vec<Range> {
         let before_end = self.0.range(..end).rev().map(|(_, &range)| range);
-        let mut taken: Vec<_> = before_end.take_while(|range| range.end > start).collect();
+        let mut taken: Vec<_> = before_end.take_while(|range| range.end > start && end > start).collect();
         for range in &mut taken {
             self.0.remove(&range.start);
             if range.start < start {
@@ -119,6 +119,13 @@ mod tests {
         [range(0, 10), range(10, 20), range(30, 40)].into_iter().for_each(|range| managed.insert(range));
         assert_eq!(managed.take(5, 35), [range(30, 35), range(10, 20), range(5, 10)]);
         assert_eq!(managed.take(0, 100), [range(35, 40), range(0, 5)]);
+    }
+
+    #[test]
+    fn an_unmap_of_nothing_takes_nothing() {
+        let mut managed = Managed::default();
+        managed.insert(range(0, 30));
+        assert_eq!(managed.take(10, 10), []);
     }
 
     #[test]

@@ -80,9 +80,9 @@ impl Fd {
         self.lock_call(F_OFD_SETLK, lock, start, length).map(drop)
     }
 
-    /// Whether another open file description locks this byte.
-    pub fn is_locked(self, offset: u64) -> Result<bool, Errno> {
-        Ok(self.lock_call(F_OFD_GETLK, Lock::Exclusive, offset, 1)?.l_type != Lock::None as i16)
+    /// Whether another open file description locks any of these bytes.
+    pub fn is_locked(self, start: u64, length: u64) -> Result<bool, Errno> {
+        Ok(self.lock_call(F_OFD_GETLK, Lock::Exclusive, start, length)?.l_type != Lock::None as i16)
     }
 
     fn lock_call(self, command: u32, lock: Lock, start: u64, length: u64) -> Result<flock, Errno> {

@@ -169,7 +169,10 @@ impl Source for OpenLedger<'_> {
         let read = || {
             let locks = fs::read_to_string("/proc/locks").unwrap_or_default();
             let locks = locks.lines().filter(|line| line.contains("OFDLCK") && !line.contains("->"));
-            locks.filter_map(|line| line.split_ascii_whitespace().nth_back(1)?.parse().ok()).collect()
+            locks
+                .filter_map(|line| line.split_ascii_whitespace().nth_back(1)?.parse().ok())
+                .map(ledger::token_of)
+                .collect()
         };
         self.lock_starts.get_or_init(read).contains(&token)
     }

@@ -35,11 +35,13 @@ pub struct Charge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     pub charge: Charge,
-    /// The byte of the driver's control node that each descriptor exported for this memory locks.
+    /// Each descriptor exported for this memory locks one of the [`TOKEN_SPAN`](super::TOKEN_SPAN) bytes of the
+    /// driver's control node that start here.
     pub token: u64,
-    /// Which control node that is: each container of a pod has its own.
+    /// Which control node that is, since each container of a pod has its own; zero if there are several.
     pub node: u64,
-    /// The driver's name for the memory: its client in the high half, its handle in the low.
+    /// The name under which other processes may duplicate the memory: the client in the high half, the handle in the
+    /// low. Zero while there is none.
     pub origin: u64,
 }
 
@@ -117,15 +119,17 @@ impl<W: Words> Ledger<W> {
     }
 
     /// Records the present use as a peak, once the driver has granted it too.
-    pub fn note_peak(&self, gpu: usize, live: &impl Liveness) {
+    ///
+    /// The sum may hold claims that are about to be withdrawn, so it counts only as far as `limit`.
+    pub fn note_peak(&self, gpu: usize, limit: u64, live: &impl Liveness) {
         let peak = layout::gpu(gpu, GpuWord::PeakBytes);
         // A peak must leave out the dead, and finding them costs a system call for each slot. A slice of many
         // processes therefore looks only at every so many charges, which keeps their cost level.
         let entries = (self.slots().count() + self.share_ids().count()) as u64;
         let due = self.0.load(layout::gpu(gpu, GpuWord::Turn)).is_multiple_of(entries / 16 + 1);
-        if due && self.used(gpu) > self.0.load(peak) {
+        if due && self.used(gpu).min(limit) > self.0.load(peak) {
             self.sweep(gpu, live);
-            let used = self.used(gpu);
+            let used = self.used(gpu).min(limit);
             self.0.update(peak, |peak| peak.max(used));
         }
     }
@@ -226,6 +230,24 @@ impl<W: Words> Ledger<W> {
         self.0.update(layout::SHARES_TAKEN, |taken| taken.max(id.0 as u64 + 1));
         self.0.update(start + layout::SHARE_BYTES, |word| with_amount(next_owner(word), share.charge.bytes));
         self.credit(slot, share.charge);
+    }
+
+    /// The caller has just locked a share. A sweep that has already found it without a holder then leaves it alone.
+    pub fn renew_share(&self, id: ShareId) {
+        self.0.update(layout::share(id.0) + layout::SHARE_BYTES, |word| with_amount(next_owner(word), word));
+    }
+
+    /// Notes the control node on which a descriptor is about to be marked for a share.
+    pub fn note_node(&self, id: ShareId, node: u64) {
+        self.0.update(layout::share(id.0) + layout::SHARE_NODE, |known| if known == node { known } else { 0 });
+    }
+
+    /// Gives a share its origin, in place of any earlier one. Another share with that origin has it from a dead process.
+    pub fn set_origin(&self, id: ShareId, origin: u64) {
+        for (other, _) in self.shares().filter(|&(other, share)| other != id && share.origin == origin) {
+            self.forget_origin(other, origin);
+        }
+        self.0.store(layout::share(id.0) + layout::SHARE_ORIGIN, origin);
     }
 
     /// The driver may give a freed object's name to another, so the share must stop answering to it.

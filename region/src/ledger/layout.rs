@@ -11,6 +11,9 @@ pub const MAX_SHARES: usize = 16384;
 pub const SIZE: usize = (SHARES + MAX_SHARES * SHARE_WORDS) * 8;
 /// Words of each card that belong to the gate's meter.
 pub const METER_WORDS: usize = 8;
+/// A share's token is a multiple of this: two bytes for each place of an exported descriptor, so that the kernel
+/// never joins the locks of neighbouring places.
+pub const TOKEN_SPAN: u64 = 2 << 16;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"gsLEDGER");
 /// How many slots and shares were ever taken, which bounds every scan.
@@ -60,6 +63,11 @@ pub enum GpuWord {
 /// The start of a new ledger. The rest, up to [`SIZE`], is zeros.
 pub fn header() -> [u8; 16] {
     (u128::from(VERSION) << 64 | u128::from(MAGIC)).to_le_bytes()
+}
+
+/// The token that a lock on this byte of the control node stands for.
+pub const fn token_of(byte: u64) -> u64 {
+    byte - byte % TOKEN_SPAN
 }
 
 pub const fn gpu(gpu: usize, word: GpuWord) -> usize {

@@ -13,5 +13,5 @@ mod layout;
 mod usage;
 
 pub use account::{Charge, Ledger, Liveness, Refusal, Share, ShareId, SlotId};
-pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, VERSION, header};
+pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

@@ -15,8 +15,8 @@ pub trait Source {
     fn read_at(&self, offset: u64, buffer: &mut [u8]);
     /// Whether anyone locks this byte of the ledger (`F_OFD_GETLK`, asking for a write lock).
     fn is_locked(&self, offset: u64) -> bool;
-    /// Whether an OFD lock on any file starts at the byte `token` (`/proc/locks`; tokens are random). It is only
-    /// asked about memory that no process holds any more and that an exported descriptor may keep alive.
+    /// Whether an OFD lock on any file stands for `token`, by [`token_of`](super::token_of) (`/proc/locks`; tokens are
+    /// random). It is only asked about memory that no process holds any more and that a descriptor may keep alive.
     fn is_exported(&self, token: u64) -> bool;
 }
 
