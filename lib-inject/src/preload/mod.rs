@@ -3,6 +3,7 @@
 //! Every process of the container calls these, so each first decides, with no lock and no allocation, whether the
 //! call is the driver's business. If not, it goes straight on to the next interposer.
 
+mod loading;
 mod next;
 mod per_process;
 mod runtime;
@@ -17,7 +18,7 @@ use syscalls::Errno;
 
 use crate::driver::CONTROL_NODE;
 use crate::sys::{self, Fd, Mutex};
-use crate::{Ioctl, Kernel, Limiter};
+use crate::{Ioctl, Kernel, Limiter, OpenError};
 use next::{Mapping, returning};
 use per_process::PerProcess;
 
@@ -28,7 +29,9 @@ const KERNEL: Kernel = Kernel(next::ioctl);
 /// Managed memory comes and goes in steps of this size. A smaller unmap is not looked at, and so credits nothing.
 const MANAGED_STEP: usize = 2 << 20;
 
-static LIMITER: PerProcess<Mutex<Option<&'static Limiter>>> = PerProcess::new();
+static LIMITER: PerProcess<Limiter> = PerProcess::new();
+/// Held while the limiter is opened. Finding it takes no lock, which a signal handler could meet taken.
+static OPENING: PerProcess<Mutex<()>> = PerProcess::new();
 static COMPLAINED: AtomicBool = AtomicBool::new(false);
 /// The major number of the driver's nodes, or zero before it is known.
 static MAJOR: AtomicU64 = AtomicU64::new(0);
@@ -87,7 +90,7 @@ fn map(at: usize, length: usize, flags: c_int, fd: c_int, call: impl FnOnce() ->
 
 fn unmap<T>(at: usize, length: usize, call: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
     let may_be_managed = length >= MANAGED_STEP && UVM.load(Relaxed) != 0;
-    match may_be_managed.then(opened_limiter).flatten() {
+    match may_be_managed.then(|| LIMITER.existing()).flatten() {
         Some(limiter) => limiter.unmap(at as u64, length as u64, call),
         None => call(),
     }
@@ -113,30 +116,24 @@ fn note_uvm(fd: Fd) -> bool {
     device.inspect(|&device| UVM.store(device, Relaxed)).is_some()
 }
 
-fn opened_limiter() -> Option<&'static Limiter> {
-    *LIMITER.existing()?.lock()
-}
-
 /// This process's limiter. If the slice cannot be opened, there is none, and no GPU either.
 fn limiter() -> Option<&'static Limiter> {
-    opened_limiter().or_else(|| {
-        // Outside the lock: it waits for the loader's, whose holder may be unmapping.
+    LIMITER.existing().or_else(|| {
+        // Outside every lock: these wait for the loader's, whose holder may be a constructor that uses the GPU.
         let folder = own_folder();
-        let mut limiter = LIMITER.get(Mutex::default)?.lock();
-        if limiter.is_none() {
-            match Limiter::open(folder, KERNEL) {
-                Ok(opened) => *limiter = Some(alloc::boxed::Box::leak(opened.into())),
-                Err(_) if COMPLAINED.swap(true, Relaxed) => {}
-                Err(error) => {
-                    sys::write_line(
-                        Fd::STDERR,
-                        &format!("gpuslice: refused the GPU: {error}; restart the container\n"),
-                    );
-                }
-            }
-        }
-        *limiter
+        sys::libc::find_threads();
+        let _opening = OPENING.get(Mutex::default)?.lock();
+        LIMITER.existing().or_else(|| {
+            let opened = Limiter::open(folder, KERNEL).inspect_err(complain).ok()?;
+            LIMITER.get(|| opened)
+        })
     })
+}
+
+fn complain(error: &OpenError) {
+    if !COMPLAINED.swap(true, Relaxed) {
+        sys::write_line(Fd::STDERR, &format!("gpuslice: refused the GPU: {error}; restart the container\n"));
+    }
 }
 
 /// The folder that this library was loaded from, which also holds the policy and the ledger.
@@ -158,7 +155,7 @@ extern "C" fn at_load() {
 }
 
 extern "C" fn at_exit() {
-    if let Some(limiter) = opened_limiter() {
+    if let Some(limiter) = LIMITER.existing() {
         limiter.leave();
     }
 }

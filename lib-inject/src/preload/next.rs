@@ -2,7 +2,7 @@
 
 use core::ffi::{CStr, c_int, c_ulong, c_void};
 use core::mem::transmute;
-use core::ptr::null_mut;
+use core::ptr::{NonNull, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
@@ -28,6 +28,7 @@ struct Next(&'static CStr, AtomicPtr<c_void>);
 static IOCTL: Next = Next(c"ioctl", AtomicPtr::new(null_mut()));
 static MMAP: [Next; 2] = [Next(c"mmap", AtomicPtr::new(null_mut())), Next(c"mmap64", AtomicPtr::new(null_mut()))];
 static MUNMAP: Next = Next(c"munmap", AtomicPtr::new(null_mut()));
+static DLOPEN: Next = Next(c"dlopen", AtomicPtr::new(null_mut()));
 static FOUND: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
@@ -47,6 +48,16 @@ pub fn find() {
         }
         FOUND.store(true, Release);
     }
+}
+
+/// The next `dlopen`. It is looked up at its first use, since most programs never call it.
+pub fn dlopen() -> Option<NonNull<c_void>> {
+    let found = NonNull::new(DLOPEN.1.load(Relaxed))
+        // SAFETY: RTLD_NEXT is a handle.
+        .or_else(|| unsafe { sys::libc::symbol(RTLD_NEXT, DLOPEN.0) })
+        .or_else(|| sys::libc::of_libdl(DLOPEN.0))?;
+    DLOPEN.1.store(found.as_ptr(), Relaxed);
+    Some(found)
 }
 
 /// Gives a result to C: `failed` and `errno` on an error, and otherwise `errno` as the program left it.

@@ -5,6 +5,8 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::{NonNull, null, null_mut};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::with_signals_blocked;
 
@@ -17,25 +19,39 @@ type PthreadCreate = unsafe extern "C" fn(*mut usize, *const c_void, Start, *mut
 pub const DEFAULT: *mut c_void = null_mut();
 const RTLD_NOW: c_int = 2;
 
+/// A function of the given type, if the program had it at its start. Unsafe: the type must be the function's.
+macro_rules! weak {
+    ($name:literal as $type:ty) => {{
+        let address: usize;
+        // Reads an entry of this library's own offset table, which the loader set to the function or to null.
+        core::arch::asm!(
+            concat!(".weak ", $name),
+            concat!("mov {}, qword ptr [rip + ", $name, "@GOTPCREL]"),
+            out(reg) address,
+            options(nostack, readonly, preserves_flags),
+        );
+        core::mem::transmute::<usize, Option<$type>>(address)
+    }};
+}
+
 /// `dlsym`, if the program has it.
 ///
 /// # Safety
 /// `handle` is one that `dlsym` takes.
 pub unsafe fn symbol(handle: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
-    let dlsym: Option<Dlsym>;
-    // SAFETY: reads an entry of this library's own offset table, which the loader set to `dlsym` or to null.
-    unsafe {
-        let address: usize;
-        core::arch::asm!(
-            ".weak dlsym",
-            "mov {}, qword ptr [rip + dlsym@GOTPCREL]",
-            out(reg) address,
-            options(nostack, readonly, preserves_flags),
-        );
-        dlsym = core::mem::transmute::<usize, Option<Dlsym>>(address);
-    }
     // SAFETY: the caller's promise. `black_box` rules out a tail call: RTLD_NEXT goes by the return address.
-    NonNull::new(core::hint::black_box(unsafe { dlsym?(handle, name.as_ptr()) }))
+    NonNull::new(core::hint::black_box(unsafe { weak!("dlsym" as Dlsym)?(handle, name.as_ptr()) }))
+}
+
+/// A function of libdl, for a program that started without it: glibc before 2.34 loads it later if one of its own
+/// modules (a name service, say) needs it. Those releases export the functions that they load such modules with.
+#[cfg(all(feature = "preload", not(test)))]
+pub fn of_libdl(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: both have these signatures in every glibc that exports them.
+    unsafe {
+        let libdl = NonNull::new(weak!("__libc_dlopen_mode" as Dlopen)?(c"libdl.so.2".as_ptr(), RTLD_NOW))?;
+        NonNull::new(weak!("__libc_dlsym" as Dlsym)?(libdl.as_ptr(), name.as_ptr()))
+    }
 }
 
 /// Starts a thread that never takes one of the program's signals. Says whether it started.
@@ -60,13 +76,21 @@ pub trait Task: Sync {
     fn run(&self) -> !;
 }
 
+/// Looks up what [`spawn`] needs. That waits for the loader's lock, so a caller does it before it takes its own.
+#[cfg(all(feature = "preload", not(test)))]
+pub fn find_threads() {
+    pthread_create();
+}
+
 fn pthread_create() -> Option<PthreadCreate> {
+    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
     // SAFETY: each symbol is given its C signature, and each handle is DEFAULT or comes from `dlopen`.
     unsafe {
-        let found = symbol(DEFAULT, c"pthread_create").or_else(|| {
+        let found = NonNull::new(FOUND.load(Acquire)).or_else(|| symbol(DEFAULT, c"pthread_create")).or_else(|| {
             let dlopen = core::mem::transmute::<NonNull<c_void>, Dlopen>(symbol(DEFAULT, c"dlopen")?);
             symbol(NonNull::new(dlopen(c"libpthread.so.0".as_ptr(), RTLD_NOW))?.as_ptr(), c"pthread_create")
-        });
-        found.map(|found| core::mem::transmute::<NonNull<c_void>, PthreadCreate>(found))
+        })?;
+        FOUND.store(found.as_ptr(), Release);
+        Some(core::mem::transmute::<NonNull<c_void>, PthreadCreate>(found))
     }
 }
