@@ -1,0 +1,152 @@
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gpuslice_region::MAX_GPUS;
+use gpuslice_region::ledger::{self, Charge, GpuUsage, Ledger, Liveness, ProcessUsage, Share, ShareId, SlotId, Source};
+
+use crate::file;
+
+const WORDS: usize = 295_424;
+const FIRST_OWNER: u64 = 1 << 48;
+const SLOT: usize = 552;
+const SHARE: usize = 164_368;
+/// On card 1, slot 1 holds 700 bytes and a context, and has moved 300 more to share 2.
+const VERSION_1: [(usize, u64); 25] = [
+    (0, u64::from_le_bytes(*b"gsLEDGER")),
+    (1, 1),
+    (2, 2),
+    (3, 3),
+    (32, 1),
+    (33, 1000),
+    (34, 1),
+    (35, 5000),
+    (36, 30),
+    (37, 50),
+    (38, 2501),
+    (39, 77),
+    (40, 9),
+    (47, 8),
+    (SLOT, 1),
+    (SLOT + 1, 12),
+    (SLOT + 2, 4_026_531_836),
+    (SLOT + 9, FIRST_OWNER | 700),
+    (SLOT + 25, FIRST_OWNER | 1),
+    (SHARE, FIRST_OWNER | 300),
+    (SHARE + 1, 1),
+    (SHARE + 2, 1 << 61),
+    (SHARE + 3, 6),
+    (SHARE + 4, 7),
+    (SHARE + 5, 1 << 16 | 1),
+];
+
+struct File {
+    bytes: Vec<u8>,
+    locked: fn(u64) -> bool,
+    exported: bool,
+}
+
+impl Source for File {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) {
+        assert!(buffer.len() <= ledger::SIZE);
+        let rest = self.bytes.get(offset.try_into().unwrap()..).unwrap_or_default();
+        let length = rest.len().min(buffer.len());
+        buffer[..length].copy_from_slice(&rest[..length]);
+    }
+
+    fn is_locked(&self, offset: u64) -> bool {
+        (self.locked)(offset)
+    }
+
+    fn is_exported(&self, token: u64) -> bool {
+        self.exported && token == ledger::token_of((1 << 61) + 2 * u64::from(u16::MAX))
+    }
+}
+
+struct Everyone(bool);
+
+impl Liveness for Everyone {
+    fn slot_lives(&self, _: SlotId) -> bool {
+        self.0
+    }
+
+    fn share_lives(&self, _: ShareId, _: &Share) -> bool {
+        self.0
+    }
+}
+
+fn mapped(bytes: &[u8]) -> Vec<AtomicU64> {
+    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word).into()).collect()
+}
+
+#[test]
+fn version_1_is_written_as_it_was_released() {
+    assert_eq!((ledger::SIZE, ledger::header().to_vec()), (WORDS * 8, file(2, &VERSION_1[..2])));
+    let words = mapped(&file(WORDS, &VERSION_1[..2]));
+    let (ledger, slot, charge) = (Ledger::open(&words[..]).unwrap(), SlotId(1), |bytes| Charge { gpu: 1, bytes });
+    ledger.occupy(slot, 12, 4_026_531_836);
+    ledger.charge(slot, charge(1000), 1000, &Everyone(true)).unwrap();
+    ledger.note_peak(1, 1000, &Everyone(true));
+    ledger.note_refusal(charge(5000));
+    ledger.set_contexts(slot, 1, 1);
+    ledger.note_held(1, 20, 50);
+    ledger.set_meter(1, [9, 0, 0, 0, 0, 0, 0, 8], Some(2500));
+    assert!(ledger.claim_reading(1, 0, 77));
+    ledger.move_to_share(slot, ShareId(2), &Share { charge: charge(300), token: 1 << 61, node: 6, origin: 7 });
+
+    let words = words.iter().map(|word| word.load(Relaxed)).enumerate();
+    let written: Vec<_> = words.filter(|&(_, word)| word != 0 && word != FIRST_OWNER).collect();
+    assert_eq!(written, VERSION_1);
+}
+
+#[test]
+fn version_1_is_read_as_it_was_released() {
+    let locked = |offset| [SLOT, SHARE].map(|word| word as u64 * 8).contains(&offset);
+    let usage = ledger::read(&File { bytes: file(WORDS, &VERSION_1), locked, exported: false }).unwrap();
+    let used_bytes = std::array::from_fn(|gpu| if gpu == 1 { 1000 } else { 0 });
+    assert_eq!(usage.processes, [ProcessUsage { pid: 12, pid_namespace: 4_026_531_836, used_bytes }]);
+    let gpu = GpuUsage {
+        used_bytes: 1000,
+        peak_bytes: 1000,
+        refusals: 1,
+        last_refused_bytes: 5000,
+        held_ns: 30,
+        utilisation: Some(2500),
+    };
+    assert_eq!(usage.gpus[..2], [GpuUsage::default(), gpu]);
+}
+
+#[test]
+fn the_host_leaves_out_the_dead_but_not_what_a_descriptor_keeps() {
+    for (exported, used) in [(false, 0), (true, 300)] {
+        let usage = ledger::read(&File { bytes: file(WORDS, &VERSION_1), locked: |_| false, exported }).unwrap();
+        assert_eq!((usage.processes.len(), usage.gpus[1].used_bytes, usage.gpus[1].utilisation), (0, used, None));
+    }
+}
+
+#[test]
+fn an_empty_file_and_a_later_version_are_no_ledger() {
+    for bytes in [Vec::new(), vec![0; 4096], file(WORDS, &[VERSION_1[0], (1, 99)])] {
+        assert!(Ledger::open(&mapped(&bytes)[..]).is_none());
+        assert_eq!(ledger::read(&File { bytes, locked: |_| true, exported: true }), None);
+    }
+}
+
+#[test]
+fn the_host_reads_a_file_of_any_length_with_any_filling() {
+    for filling in [0x01, 0x7f, 0xff] {
+        for length in [16, 17, 4099, ledger::SIZE / 2, 2 * ledger::SIZE] {
+            let mut bytes = vec![filling; length];
+            bytes[..16].copy_from_slice(&ledger::header());
+            let usage = ledger::read(&File { bytes, locked: |_| true, exported: true }).unwrap();
+            assert!(usage.gpus.iter().all(|gpu| gpu.utilisation.is_none_or(|figure| figure <= 10_000)));
+        }
+    }
+}
+
+#[test]
+fn a_ledger_that_is_all_ones_refuses_until_its_owners_are_found_dead() {
+    let words = mapped(&[&ledger::header()[..], &vec![0xff; ledger::SIZE - 16]].concat());
+    let (ledger, charge) = (Ledger::open(&words[..]).unwrap(), Charge { gpu: MAX_GPUS - 1, bytes: 1 });
+    assert!(ledger.charge(SlotId(0), charge, u64::MAX, &Everyone(true)).is_err());
+    assert_eq!(ledger.charge(SlotId(0), charge, 1, &Everyone(false)), Ok(()));
+}

@@ -1,0 +1,6 @@
+//! The ledger's protocol and the policy's publication, in every interleaving.
+
+mod explorer;
+mod ledger;
+mod policy;
+mod tenant;
