@@ -58,6 +58,7 @@ test:
 lint:
 	tests/install-deps.sh lint
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --release --workspace --all-targets -- -D warnings
 	cargo clippy -p gpuslice-limiter --features preload --profile limiter -- -D warnings
 	cargo clippy -p gpuslice-sim-preload --profile limiter -- -D warnings
