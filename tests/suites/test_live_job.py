@@ -31,7 +31,9 @@ def test_a_running_pytorch_job_gets_more_time_and_memory_with_no_restart(machine
     record_property("ps", process)
     record_property("nvml", by_nvml)
 
-    assert job.do("info")["total"] == 4 * GiB
+    # libcuda reads the total only once, so the new limit shows in what is free.
+    free = job.do("info")["free"]
+    assert free == pytest.approx(4 * GiB - process["memory_used_bytes"], abs=SLACK)
     assert process["host_pid"] == job.host_pid(job.do("status")["pid"])
     assert process["memory_used_bytes"] == pytest.approx(by_nvml[process["host_pid"]], abs=SLACK)
     assert shares == pytest.approx([25, 75], abs=5)
