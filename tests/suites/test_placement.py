@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import GiB, eventually, oci
+from harness import TIMEOUT, GiB, eventually, oci
 
 pytestmark = pytest.mark.simulated("it needs cards of known sizes, with no other users")
 
@@ -178,6 +178,15 @@ def test_a_wait_ends_with_the_figures_and_what_can_never_fit_does_not_wait(machi
 
     assert "GPU 1 has 4 GiB) after waiting 300ms" in machine.refusal(memory="20Gi", wait="300ms")
     assert "more than GPU 1 has" in machine.refusal(memory="30Gi", wait="1h")
+
+
+def test_an_interrupted_wait_leaves_nothing(machine):
+    holder = running(machine, memory="24Gi")
+    waiter = waiting(machine, memory="24Gi")
+
+    waiter.process.send_signal(signal.SIGTERM)
+
+    assert (waiter.process.wait(TIMEOUT), holder.end(), oci.leftovers(machine)) == (128 + signal.SIGTERM, 0, [])
 
 
 def test_a_killed_waiter_blocks_nobody(new_machine):

@@ -233,7 +233,7 @@ pub fn release(config: &Config, container: &Container) -> Result<()> {
     })
 }
 
-/// Releases the slices whose containers are gone.
+/// Releases the slices whose containers are gone, and the tickets of requests that were killed while they waited.
 pub fn reclaim(config: &Config) -> Result<()> {
-    Store::new(config).transact(|_| Ok(()))
+    Store::new(config).transact(|transaction| queue::awaited_before(transaction, Moment::ZERO).map(drop))
 }
