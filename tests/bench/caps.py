@@ -44,14 +44,15 @@ def caps(shape: Shape, stage: Stage) -> Iterator[Row]:
 
     stage.set_cap(tenant, CAPS[0])
     tenant.send(*shape.command, stop)
-    busy = []
+    loads = []
     # Lifted at the end, or the last batches would take seconds.
     for window, next_cap in zip(windows, (*CAPS[1:], 100), strict=True):
-        busy.append(stage.busy(*window))
+        loads.append(stage.load(*window))
         stage.set_cap(tenant, next_cap)
     ends = ends_of(tenant)
 
-    for cap, window, card_busy in zip(CAPS, windows, busy, strict=True):
+    _, bare = stage.alone[shape.name]
+    for cap, window, load in zip(CAPS, windows, loads, strict=True):
         share = 100 * rate(ends, *window) / alone
         yield Row(
             shape.title,
@@ -60,7 +61,7 @@ def caps(shape: Shape, stage: Stage) -> Iterator[Row]:
             peer=peer if cap == PEER_CAP else None,
             target="within 2 points, and at least half the cap",
             met=abs(share - cap) <= 2 and share >= cap / 2,
-            more={"cap": cap, "card busy": card_busy},
+            more={"cap": cap, "card busy": load.busy, "MHz": load.mhz, "busy alone": bare.busy, "MHz alone": bare.mhz},
         )
 
 
@@ -71,9 +72,9 @@ def kept_rate(what: str, unit: str, bare: float, capped: float, busy: float) -> 
 
 def light(stage: Stage) -> Iterator[Row]:
     shape = Shape("light", "requests", ("requests", 3 * MILLISECOND, 17 * MILLISECOND))
-    (bare,), busy = together(stage, [ready(stage, "bare", shape)], shape, work.UNCAPPED_SETTLE)
+    (bare,), load = together(stage, [ready(stage, "bare", shape)], shape, work.UNCAPPED_SETTLE)
     (capped,), _ = together(stage, [ready(stage, "gpuslice", shape, compute=50)], shape, work.PARTLY_BUSY_SETTLE)
-    yield kept_rate("a tenant busy 15% of the time, under a cap of 50", "requests/s", bare, capped, busy)
+    yield kept_rate("a tenant busy 15% of the time, under a cap of 50", "requests/s", bare, capped, load.busy)
 
 
 def decoding(stage: Stage) -> Iterator[Row]:
@@ -82,15 +83,15 @@ def decoding(stage: Stage) -> Iterator[Row]:
     def tokens(tenant: Workload, settle: int) -> float:
         return together(stage, [tenant], work.GPT2, settle, stage.window * 2 // 3)[0][0]
 
-    (before,), busy = together(stage, [bare], work.GPT2, work.UNCAPPED_SETTLE, stage.window * 2 // 3)
+    (before,), load = together(stage, [bare], work.GPT2, work.UNCAPPED_SETTLE, stage.window * 2 // 3)
     uncapped = tokens(sliced, work.UNCAPPED_SETTLE)
-    cap = min(max(50, round(busy) + 20), 99)
+    cap = min(max(50, round(load.busy) + 20), 99)
     stage.set_cap(sliced, cap)
     capped = tokens(sliced, work.PARTLY_BUSY_SETTLE)
     stage.set_cap(sliced, 100)
     after = tokens(bare, work.UNCAPPED_SETTLE)
 
-    row = kept_rate(f"GPT-2 decoding under a cap of {cap}", "tokens/s", mean((before, after)), capped, busy)
+    row = kept_rate(f"GPT-2 decoding under a cap of {cap}", "tokens/s", mean((before, after)), capped, load.busy)
     # The CPU sets this job's pace, and two processes differ. This figure tells that apart from the cap.
     row.more["the same process with no cap"] = uncapped
     yield row
@@ -125,7 +126,7 @@ def cpu(stage: Stage) -> Iterator[Row]:
 CASES = [
     *(
         Case(f"compute/caps/{shape.name}", partial(caps, shape), 120 if shape.package else 60, bool(shape.package))
-        for shape in (work.SHORT, work.MEDIUM, work.LONG, work.GRAPH, work.RESNET, work.MATMUL)
+        for shape in (work.SHORT, work.MEDIUM, work.LONG, work.GRAPH, work.RESNET, work.SMALL_RESNET, work.MATMUL)
     ),
     Case("compute/light/gpt2", decoding, timeout=90, needs_torch=True),
     Case("compute/light/requests", light, timeout=30),

@@ -60,6 +60,18 @@ def _caps_table(shapes: Sequence[Sequence[Row]]) -> str:
     return f"{_table(head, map(cells, shapes))}\n\n{legend}"
 
 
+def _missed_caps_table(shapes: Sequence[Sequence[Row]]) -> str:
+    """A share follows the card's time only if the work alone fills the card, and the clock stays the same."""
+
+    def cells(row: Row) -> list[str]:
+        figures = (row.more["cap"], row.gpuslice, *(row.more[key] for key in keys))
+        return [row.what, *map(number, figures)]
+
+    keys = ("card busy", "busy alone", "MHz", "MHz alone")
+    missed = [row for rows in shapes for row in rows if not row.met]
+    return _table(["missed", "cap", "share", *keys], map(cells, missed)) if missed else "No cap was missed."
+
+
 def _plot(shapes: Sequence[Sequence[Row]], hosts: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -108,7 +120,8 @@ def write(files: Sequence[Path], out: Path) -> None:
     shapes = [case.rows[::-1] for name, case in cases.items() if name.startswith(CAPS_PART) and case.rows]
     if shapes:
         _plot(shapes, hosts, out / "caps.png")
-        sections += ["### Caps", _caps_table(shapes), "![The share of the card under each cap](caps.png)"]
+        sections += ["### Caps", _caps_table(shapes), _missed_caps_table(shapes)]
+        sections.append("![The share of the card under each cap](caps.png)")
 
     parts: dict[str, list[Row]] = {}
     for name, case in cases.items():

@@ -14,8 +14,8 @@ from harness.rates import MILLISECOND, now, rate
 
 def shares(stage: Stage, tenants: Sequence[Workload], settle: int = SETTLE) -> tuple[list[float], float]:
     alone = rate_alone(stage, MEDIUM)
-    rates, busy = together(stage, tenants, MEDIUM, settle)
-    return [100 * each / alone for each in rates], busy
+    rates, load = together(stage, tenants, MEDIUM, settle)
+    return [100 * each / alone for each in rates], load.busy
 
 
 def near(what: str, share: float, wanted: int, points: int, busy: float, peer: float | None = None) -> Row:

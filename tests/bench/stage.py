@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
-from typing import Literal, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from bench.results import Row
 from harness import REAL, WORKLOAD, Machine, Session, frameworks
@@ -17,6 +17,11 @@ from harness.rates import SECOND, now, sleep_until, whole_periods
 
 T = TypeVar("T")
 Side = Literal["bare", "gpuslice", "peer"]
+
+
+class Load(NamedTuple):
+    busy: float
+    mhz: float
 
 
 class Skipped(Exception):
@@ -48,7 +53,7 @@ class Stage:
         self._lasting = self._cleanup.enter_context(self.new_machine())
         self._card = self._lasting.first_in_cuda
         self._observer = self._lasting.outside()
-        self.rates_alone: dict[str, float] = {}
+        self.alone: dict[str, tuple[float, Load]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +123,7 @@ class Stage:
         if self._torch or not REAL or frameworks.missing("torch"):
             return
         for side in self.sides:
-            request: dict[str, object] = {"memory": "12Gi", "compute": 25} if side == "peer" else {"memory": "12Gi"}
+            request: dict[str, object] = {"memory": "20Gi", "compute": 25} if side == "peer" else {"memory": "20Gi"}
             self._torch[side] = self._start(self._lasting, side, frameworks.tenant("torch"), request)
             self._torch[side].send("load")
 
@@ -144,11 +149,11 @@ class Stage:
         machine = self._lasting if tenant in self._torch.values() else self.machine
         machine.gpuslice("update", tenant.id, "--compute", cap)
 
-    def busy(self, start: int, stop: int) -> float:
-        """Waits until `stop`, and gives the mean of NVML's figure for the card's busy time from `start` on."""
+    def load(self, start: int, stop: int) -> Load:
+        """Waits until `stop`, and gives the means of NVML's figures from `start` on."""
         sleep_until(start)
-        samples: list[int] = []
+        samples: list[dict[str, int]] = []
         while not samples or now() < stop:
-            samples.append(self._observer.do("nvml-busy", self._card.index)["percent"])
+            samples.append(self._observer.do("nvml-busy", self._card.index))
             time.sleep(min(0.07, max(0, stop - now()) / SECOND))
-        return float(mean(samples))
+        return Load(*(float(mean(sample[key] for sample in samples)) for key in ("percent", "mhz")))

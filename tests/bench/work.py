@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.stage import Side, Stage
+from bench.stage import Load, Side, Stage
 from harness import Session, Workload
 from harness.rates import MILLISECOND, SECOND, now, rate
 
@@ -32,6 +32,7 @@ MEDIUM = Shape("1ms", "1 ms kernels", ("work", "kernels", MILLISECOND, 4))
 LONG = Shape("40ms", "40 ms kernels", ("work", "kernels", 40 * MILLISECOND, 1))
 GRAPH = Shape("graph", "a CUDA graph", ("work", "graph", 100_000, 100))
 RESNET = Shape("resnet", "ResNet-50 training", ("work", "resnet"), "torchvision")
+SMALL_RESNET = Shape("resnet-small", "the same, paced by the CPU", ("work", "resnet-small"), "torchvision")
 MATMUL = Shape("matmul", "bf16 matrix products", ("work", "matmul"), "torch")
 GPT2 = Shape("gpt2", "GPT-2 decoding", ("work", "gpt2"), "transformers")
 
@@ -63,20 +64,23 @@ def ends_of(tenant: Workload) -> list[int]:
 
 def together(
     stage: Stage, tenants: Sequence[Workload], shape: Shape, settle: int = SETTLE, window: int = 0
-) -> tuple[list[float], float]:
-    """Each tenant's rate while all of them work, and the card's busy time."""
+) -> tuple[list[float], Load]:
+    """Each tenant's rate while all of them work, and the card's load."""
     start = now() + settle
     stop = start + (window or stage.window)
     for tenant in tenants:
         tenant.send(*shape.command, stop)
-    busy = stage.busy(start, stop)
-    return [rate(ends_of(tenant), start, stop) for tenant in tenants], busy
+    load = stage.load(start, stop)
+    return [rate(ends_of(tenant), start, stop) for tenant in tenants], load
 
 
 def rate_alone(stage: Stage, shape: Shape) -> float:
     """With no limiter and no neighbour. It is measured once in a run."""
-    if shape.name not in stage.rates_alone:
+    if shape.name not in stage.alone:
         tenant = ready(stage, "bare", shape)
-        (stage.rates_alone[shape.name],), _ = together(stage, [tenant], shape, UNCAPPED_SETTLE, stage.window // 2)
-        print(f"  alone, {shape.title}: {stage.rates_alone[shape.name]:.1f} batches a second", flush=True)
-    return stage.rates_alone[shape.name]
+        (alone,), load = together(
+            stage, [tenant], shape, SETTLE if shape.package else UNCAPPED_SETTLE, stage.window // 2
+        )
+        stage.alone[shape.name] = alone, load
+        print(f"  alone, {shape.title}: {alone:.1f} batches a second", flush=True)
+    return stage.alone[shape.name][0]

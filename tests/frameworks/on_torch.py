@@ -77,7 +77,8 @@ def gpt2_decoding() -> Step:
 
 
 JOBS: dict[str, Callable[[], Step]] = {
-    "resnet": resnet_training,
+    "resnet": lambda: resnet_training(batch=96),
+    "resnet-small": resnet_training,
     "matmul": matrix_products,
     "vector": vector_sums,
     "gpt2": gpt2_decoding,

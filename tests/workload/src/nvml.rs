@@ -45,6 +45,7 @@ crate::api::library! {
     safe fn nvmlDeviceGetCount_v2(count: &mut u32);
     safe fn nvmlDeviceGetHandleByIndex_v2(index: u32, device: &mut Handle);
     safe fn nvmlDeviceGetMemoryInfo_v2(device: Handle, memory: &mut Memory);
+    safe fn nvmlDeviceGetClockInfo(device: Handle, clock: u32, mhz: &mut u32);
     safe fn nvmlDeviceGetUtilizationRates(device: Handle, utilization: &mut Utilization);
     unsafe fn nvmlDeviceGetUUID(device: Handle, text: *mut u8, capacity: u32);
     unsafe fn nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: &mut u32, processes: *mut Process);
@@ -68,7 +69,9 @@ pub fn cards() -> Reply {
 pub fn busy(index: u32) -> Reply {
     init()?;
     let device = out(|device| nvmlDeviceGetHandleByIndex_v2(index, device))?;
-    Ok(json!({"percent": out(|rates| nvmlDeviceGetUtilizationRates(device, rates))?.gpu}))
+    const MULTIPROCESSOR_CLOCK: u32 = 1;
+    let mhz = out(|mhz| nvmlDeviceGetClockInfo(device, MULTIPROCESSOR_CLOCK, mhz)).unwrap_or(0);
+    Ok(json!({"percent": out(|rates| nvmlDeviceGetUtilizationRates(device, rates))?.gpu, "mhz": mhz}))
 }
 
 fn describe(index: u32) -> Reply {
