@@ -107,7 +107,7 @@ impl Account {
             return Ok(slot);
         }
         let ledger = self.ledger_fd(locks).map_err(|errno| self.cannot("open the ledger", errno))?;
-        for slot in (0..MAX_SLOTS).map(SlotId) {
+        for slot in self.slice.ledger.slots_to_try(sys::random()) {
             match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
                 Ok(()) => {
                     self.slice.ledger.occupy(slot, sys::pid(), self.pid_namespace);

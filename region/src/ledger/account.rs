@@ -67,6 +67,18 @@ impl<W: Words> Ledger<W> {
         (words.load(0) == layout::MAGIC && words.load(1) == layout::VERSION).then_some(Self(words))
     }
 
+    /// Every slot, in the order in which a newcomer should try to lock them.
+    ///
+    /// Used slots come first, which keeps sums short. But each try makes the kernel walk all the locks, so in a crowd
+    /// only a few are tried, from a place that `random` picks, before a new one.
+    pub fn slots_to_try(&self, random: u64) -> impl Iterator<Item = SlotId> + use<W> {
+        const FEW: usize = 32;
+        let used = self.slots().count();
+        let start = count(random % used.max(1) as u64, used);
+        let few = (start..used).chain(0..start).take(FEW);
+        few.chain(used..MAX_SLOTS).chain(0..used).map(SlotId)
+    }
+
     /// Makes a slot the caller's, who has just locked it.
     pub fn occupy(&self, slot: SlotId, pid: u32, pid_namespace: u64) {
         let start = layout::slot(slot.0);

@@ -150,3 +150,15 @@ fn a_ledger_that_is_all_ones_refuses_until_its_owners_are_found_dead() {
     assert!(ledger.charge(SlotId(0), charge, u64::MAX, &Everyone(true)).is_err());
     assert_eq!(ledger.charge(SlotId(0), charge, 1, &Everyone(false)), Ok(()));
 }
+
+#[test]
+fn a_newcomer_soon_tries_a_new_slot_and_in_the_end_every_slot() {
+    for used in [0, 5, 1000, ledger::MAX_SLOTS] {
+        let words = mapped(&file(3, &[VERSION_1[0], VERSION_1[1], (2, used as u64)]));
+        let mut order: Vec<_> = Ledger::open(&words[..]).unwrap().slots_to_try(u64::MAX).map(|slot| slot.0).collect();
+        assert_eq!(order.iter().position(|&slot| slot == used), (used < ledger::MAX_SLOTS).then_some(used.min(32)));
+        order.sort_unstable();
+        order.dedup();
+        assert!(order.into_iter().eq(0..ledger::MAX_SLOTS));
+    }
+}
