@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from bench.interleave import excess, in_turns, ratio
+from bench.interleave import Samples, excess, in_turns, ratio
 from bench.results import Row
 from bench.stage import Case, Side, Stage
 from harness import Bundle
 
 
-def bundles(stage: Stage) -> dict[Side, Bundle]:
-    bare, sliced = stage.machine.bundle(), stage.machine.bundle(memory="2Gi")
+def bundles(stage: Stage, **request: object) -> dict[Side, Bundle]:
+    bare, sliced = stage.machine.bundle(), stage.machine.bundle("", **request)
     bare.runtime = "runc"
     for bundle in (bare, sliced):
         bundle.add_program("true")
@@ -33,12 +33,19 @@ def start(stage: Stage) -> Iterator[Row]:
         bundle.write("true")
         return timed(stage, bundle, "run", "--bundle", bundle.path, bundle.id)
 
-    samples = in_turns(30, {side: partial(run, bundle) for side, bundle in bundles(stage).items()})
-    yield ratio("a container's whole life, with `true` in it", "ms", samples, 1.25)
+    def lives(**request: object) -> Samples:
+        return in_turns(60, {side: partial(run, bundle) for side, bundle in bundles(stage, **request).items()})
+
+    # On a host these are all under /run. On ext4, each file that is replaced by a rename would be written out.
+    for folder in (stage.machine.folder / name for name in ("state", "bundles", "runc")):
+        folder.mkdir(exist_ok=True)
+        stage.machine.call(["mount", "-t", "tmpfs", "-o", "mode=755", "gpuslice-bench", folder])
+    yield ratio("a container's whole life, with `true` in it", "ms", lives(memory="2Gi"), 1.25)
+    yield ratio("the same with only a cap, for which NVML is not started", "ms", lives(compute=50), 1.25)
 
 
 def running(stage: Stage) -> Iterator[Row]:
-    made = bundles(stage)
+    made = bundles(stage, memory="2Gi")
     sessions = {side: bundle.start() for side, bundle in made.items()}
 
     def state(side: Side, _round: int) -> float:

@@ -16,6 +16,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
+use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
 use super::files::{CUDA, Location, NVML};
@@ -99,7 +100,7 @@ pub fn take_if_asked() -> Option<ExitCode> {
     })
 }
 
-/// The child holds `lock`, as its stdin, for as long as it runs.
+/// The child holds `lock`, as its stdin, until it has written the survey or dies.
 fn command(config: &Config, lock: File) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(PROGRAM).stdin(lock);
@@ -130,7 +131,10 @@ fn take(config: &Config) -> Result<()> {
     let taken = Moment::now();
     let outside = outside_memory(config, &nvml, &inventory)?;
     let survey = Survey { version: VERSION, stamp: stamp(config, &inventory.location), inventory, outside, taken };
-    disk::write_json(&file(config), &survey)
+    disk::write_json(&file(config), &survey)?;
+    // A hook may be waiting with its container, and need not wait for NVML to shut down too.
+    let _ = flock(std::io::stdin(), FlockOperation::Unlock);
+    Ok(())
 }
 
 /// What each card holds beyond what its slices use within their limits.
