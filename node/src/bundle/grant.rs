@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use oci_spec::runtime::LinuxDeviceType;
+
 use super::{Engine, Spec};
 use crate::Result;
 use crate::request::{Device, Devices, bad_value};
@@ -24,9 +26,10 @@ pub enum Grant {
 
 impl Grant {
     pub fn read(spec: &Spec, engine: Engine, in_pod: bool) -> Result<Self> {
-        // A pod's author chooses where its volumes go, so there a mount named like a node proves nothing.
+        // A pod's author chooses where its volumes go, so a mount or a disk named like a node proves nothing.
         let bound = spec.mounts.iter().map(|mount| mount.destination()).filter(|_| !in_pod);
-        let paths = spec.devices.iter().map(|device| device.path()).chain(bound);
+        let nodes = spec.devices.iter().filter(|device| device.typ() != LinuxDeviceType::B);
+        let paths = nodes.map(|device| device.path()).chain(bound);
         let mut minors: Vec<u32> = paths.filter_map(|path| card_minor(path)).collect();
         minors.sort_unstable();
         minors.dedup();

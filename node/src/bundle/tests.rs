@@ -74,7 +74,7 @@ fn a_pods_volume_named_like_a_gpu_grants_none() {
     let mounts = json!({"mounts": [
         {"destination": "/dev/nvidia0", "source": "/volumes/a"},
         {"destination": format!("{GRANT_MOUNTS}/0"), "source": "/volumes/b"},
-    ]});
+    ], "linux": {"devices": [{"path": "/dev/nvidia1", "type": "b", "major": 8, "minor": 0}]}});
     assert_eq!(Grant::read(&Spec::from_json(&mounts).unwrap(), Engine::Shim, true), Ok(Grant::Nothing));
 }
 
