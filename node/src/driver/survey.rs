@@ -78,6 +78,11 @@ impl Survey {
         }
     }
 
+    /// The last survey, unchecked, for a reader that cannot reach the driver.
+    pub fn last(config: &Config) -> Option<Self> {
+        read(config)
+    }
+
     fn kept(config: &Config) -> Option<Self> {
         read(config).filter(|survey| survey.stamp == stamp(config, &survey.inventory.location))
     }

@@ -64,6 +64,11 @@ impl<'a> Store<'a> {
         Ok(slices)
     }
 
+    /// The slices as they are recorded, for a reader that may neither write nor see the host's processes.
+    pub fn recorded(self) -> Result<Vec<Slice>> {
+        Ok(self.records()?.0)
+    }
+
     /// Runs `change` alone on the host. Before it, slices whose containers are gone are released; after it, every
     /// policy that it affects is published.
     pub fn transact<T>(self, change: impl FnOnce(&mut Transaction) -> Result<T>) -> Result<T> {

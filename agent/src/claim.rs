@@ -1,0 +1,125 @@
+//! What a pod that is bound to this node takes, by the scheduler's count and by the shim's.
+
+use gpuslice_node::bundle::{Engine, Role, Spec};
+use gpuslice_node::request::Request;
+use gpuslice_node::units::Bytes;
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use kube::ResourceExt;
+
+use crate::resource;
+
+#[derive(Debug, Clone, Default)]
+pub struct Claim {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    /// What the scheduler and the kubelet count.
+    pub counted: Bytes,
+    /// The slices that its sandbox reserves.
+    pub requests: Vec<Request>,
+    /// Nothing of it has run, and a controller would make another that may go to another node.
+    pub replaceable: bool,
+}
+
+impl Claim {
+    /// `None` for a pod that the scheduler counts no GPU memory for. `default` is the config's default request.
+    pub fn of(pod: &Pod, default: &Request) -> Option<Self> {
+        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending");
+        let counted = counted(pod.spec.as_ref()?);
+        if counted == Bytes(0) || matches!(phase, "Succeeded" | "Failed") {
+            return None;
+        }
+        let mut controllers = pod.owner_references().iter().filter(|owner| owner.controller == Some(true));
+        let can_move = controllers.any(|owner| !matches!(owner.kind.as_str(), "DaemonSet" | "Node"));
+        Some(Self {
+            uid: pod.uid()?,
+            namespace: pod.namespace()?,
+            name: pod.name_any(),
+            counted,
+            requests: requests(pod, default),
+            replaceable: can_move && phase == "Pending" && pod.metadata.deletion_timestamp.is_none(),
+        })
+    }
+}
+
+/// The most that the pod's containers ask for at any one time. A sidecar runs beside all that start after it.
+fn counted(spec: &PodSpec) -> Bytes {
+    let asked = |container: &Container| {
+        resource::amount(container.resources.as_ref().and_then(|all| all.requests.as_ref())).unwrap_or_default()
+    };
+    let (mut sidecars, mut most) = (Bytes(0), Bytes(0));
+    for container in spec.init_containers.iter().flatten() {
+        most = most.max(sidecars + asked(container));
+        if container.restart_policy.as_deref() == Some("Always") {
+            sidecars = sidecars + asked(container);
+        }
+    }
+    most.max(sidecars + spec.containers.iter().map(asked).sum())
+}
+
+/// Asks the shim's own code, with the annotations that it would get for the pod's sandbox.
+fn requests(pod: &Pod, default: &Request) -> Vec<Request> {
+    let mut annotations = pod.annotations().clone();
+    annotations.retain(|name, _| name.starts_with(gpuslice_node::request::ANNOTATION_PREFIX));
+    annotations.insert("io.kubernetes.cri.container-type".into(), "sandbox".into());
+    annotations.insert("io.kubernetes.cri.sandbox-id".into(), String::new());
+    let role = Role::read(&Spec { annotations, ..Spec::default() }, Engine::Shim, default);
+    role.iter().flat_map(Role::demands).map(|demand| demand.request.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn container(size: &str) -> Value {
+        json!({"name": "c", "resources": {"requests": {resource::NAME: size}}})
+    }
+
+    fn claim(change: impl FnOnce(&mut Value)) -> Option<Claim> {
+        let mut pod = json!({
+            "metadata": {"uid": "1", "namespace": "n", "name": "p"},
+            "spec": {"containers": [container("4Gi")]},
+        });
+        change(&mut pod);
+        Claim::of(&serde_json::from_value(pod).unwrap(), &Request::default())
+    }
+
+    #[test]
+    fn a_pod_counts_as_the_scheduler_counts_it() {
+        let mut sidecar = container("1Gi");
+        sidecar["restartPolicy"] = "Always".into();
+        let with = |init: Value| claim(|pod| pod["spec"]["initContainers"] = init).unwrap().counted;
+        assert_eq!(with(json!([container("4Gi")])), Bytes::gib(4));
+        assert_eq!(with(json!([container("2Gi"), sidecar])), Bytes::gib(5));
+        assert_eq!(with(json!([sidecar, container("6Gi")])), Bytes::gib(7));
+    }
+
+    #[test]
+    fn a_pod_that_has_ended_or_has_no_limit_claims_nothing() {
+        assert!(claim(|pod| pod["status"]["phase"] = "Failed".into()).is_none());
+        assert!(claim(|pod| pod["spec"]["containers"] = json!([{"name": "c"}])).is_none());
+    }
+
+    #[test]
+    fn each_slice_of_the_annotations_is_a_request() {
+        let annotations = json!({"gpuslice.dev/memory": "3Gi", "gpuslice.dev/memory.c": "1Gi"});
+        assert_eq!(claim(|pod| pod["metadata"]["annotations"] = annotations).unwrap().requests.len(), 2);
+    }
+
+    #[test]
+    fn only_a_pending_pod_that_its_controller_can_move_is_replaceable() {
+        let replaceable = |kind: &str, phase: &str| {
+            let owner = json!([{"apiVersion": "apps/v1", "kind": kind, "name": "o", "uid": "2", "controller": true}]);
+            let owned = |pod: &mut Value| {
+                pod["metadata"]["ownerReferences"] = owner;
+                pod["status"]["phase"] = phase.into();
+            };
+            claim(owned).unwrap().replaceable
+        };
+        assert!(replaceable("ReplicaSet", "Pending"));
+        assert!(!replaceable("ReplicaSet", "Running") && !replaceable("DaemonSet", "Pending"));
+        assert!(!claim(|_| ()).unwrap().replaceable);
+    }
+}

@@ -1,0 +1,63 @@
+//! gpuslice's part on a Kubernetes node: it tells the scheduler how much GPU memory a new pod can have there.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod claim;
+mod patience;
+mod resource;
+mod room;
+mod withdraw;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use gpuslice_node::config::Config;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Publishes a node's GPU memory as the extended resource gpuslice.dev/memory. The Helm chart runs it.
+#[derive(Parser)]
+#[command(name = "gpuslice-agent", version)]
+enum Command {
+    /// Keep the figure of the node that NODE_NAME names up to date
+    Run {
+        /// Evict a controller's pod that has fitted no card for this long; 0 evicts none
+        #[arg(long, value_name = "SECONDS")]
+        evict_after_seconds: u64,
+    },
+    /// Take the resource off every node
+    Withdraw {
+        /// First wait until this DaemonSet is ready on all of its nodes
+        #[arg(long, value_name = "NAME")]
+        after_daemon_set: String,
+    },
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let command = Command::parse();
+    // A container's PID 1 ignores a signal that it has no handler for.
+    let outcome = match signal(SignalKind::terminate()) {
+        Ok(mut stop) => tokio::select! {
+            outcome = run(command) => outcome,
+            _ = stop.recv() => return ExitCode::from(128 + 15),
+        },
+        Err(error) => Err(error.into()),
+    };
+    outcome.inspect_err(|error| eprintln!("gpuslice: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn run(command: Command) -> Result<()> {
+    let cluster = kube::Config::incluster().context("this is no pod with a service account; use the Helm chart")?;
+    let client = kube::Client::try_from(cluster)?;
+    match command {
+        Command::Run { evict_after_seconds } => {
+            let node = std::env::var("NODE_NAME").context("set NODE_NAME to the name of this node")?;
+            let evict_after = (evict_after_seconds > 0).then(|| Duration::from_secs(evict_after_seconds));
+            agent::run(client, Config::load()?, node, evict_after).await
+        }
+        Command::Withdraw { after_daemon_set } => withdraw::run(client, &after_daemon_set).await,
+    }
+}

@@ -1,0 +1,171 @@
+//! The figure that a node should publish.
+//!
+//! The scheduler subtracts the bound pods' sum from it and takes the rest as room, while a slice must fit on one card.
+//! So the figure is that sum plus the largest free card.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuslice_node::config::Config;
+use gpuslice_node::driver::Inventory;
+use gpuslice_node::placement::{Host, Room};
+use gpuslice_node::slice::GpuSlice;
+use gpuslice_node::units::{Bytes, Uuid};
+
+use crate::claim::Claim;
+
+/// Memory outside any slice changes all the time, and each change of the figure is a write.
+const OUTSIDE_STEP: Bytes = Bytes::mib(256);
+const MIB: u64 = 1 << 20;
+
+/// The node's cards, and what is taken on them.
+pub struct Cards {
+    pub inventory: Inventory,
+    pub outside: BTreeMap<Uuid, Bytes>,
+    /// Every slice's parts, also of containers that no kubelet started.
+    pub reserved: Vec<Vec<GpuSlice>>,
+    /// The UIDs of the pods that have their slices.
+    pub placed: BTreeSet<String>,
+}
+
+pub struct Assessment<'a> {
+    pub figure: Bytes,
+    /// Bound, and fitting no card.
+    pub waiting: Vec<&'a Claim>,
+}
+
+/// With no word from the driver there is no room, and the bound pods keep theirs.
+pub fn assess<'a>(config: &Config, cards: Option<&Cards>, claims: &'a [Claim]) -> Assessment<'a> {
+    let bound: Bytes = claims.iter().map(|claim| claim.counted).sum();
+    let Some(cards) = cards else { return Assessment { figure: bound, waiting: Vec::new() } };
+
+    let unplaced = claims.iter().filter(|claim| !cards.placed.contains(&claim.uid));
+    let (arriving, waiting): (Vec<&Claim>, _) = unplaced.partition(|claim| cards.have_room_for(config, claim));
+    let largest = cards.host(config).rooms.iter().map(steady_free).max().unwrap_or_default();
+    // Sandboxes start in no known order, so all that are about to may take the largest card.
+    let free = largest - arriving.iter().map(|claim| claim.counted).sum();
+    Assessment { figure: Bytes(bound.0.next_multiple_of(MIB)) + Bytes::mib(free.0 / MIB), waiting }
+}
+
+fn steady_free(room: &Room) -> Bytes {
+    room.capacity - room.reserved - Bytes(room.outside.0.next_multiple_of(OUTSIDE_STEP.0))
+}
+
+impl Cards {
+    fn host<'a>(&'a self, config: &'a Config) -> Host<'a> {
+        let mut host = Host::new(config, &self.inventory, &self.outside, []);
+        self.reserved.iter().for_each(|gpus| host.take(gpus));
+        host
+    }
+
+    fn have_room_for(&self, config: &Config, claim: &Claim) -> bool {
+        let mut host = self.host(config);
+        claim.requests.iter().all(|request| {
+            let gpus = host.choice(request, None).and_then(|choice| host.place(request, &choice));
+            gpus.map(|gpus| host.take(&gpus)).is_ok()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpuslice_node::request::Request;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Two cards of 16 GiB, and pods of so many GiB.
+    struct Node {
+        cards: Cards,
+        claims: Vec<Claim>,
+    }
+
+    impl Node {
+        fn new(placed: [&[u64]; 2]) -> Self {
+            let card = |index: usize| {
+                let uuid = format!("GPU-{index:08}-0000-0000-0000-000000000000");
+                json!({
+                    "uuid": uuid, "nvml_index": index, "minor": index, "name": "Test",
+                    "memory": Bytes::gib(16), "total_memory": Bytes::gib(16),
+                })
+            };
+            let inventory = json!({
+                "driver_version": "580.1", "location": {"root": "/", "libraries": "/lib", "nodes": "/dev"},
+                "libraries": [], "programs": [], "cards": [card(0), card(1)],
+            });
+            let inventory: Inventory = serde_json::from_value(inventory).unwrap();
+            let cards = Cards { inventory, outside: BTreeMap::new(), reserved: Vec::new(), placed: BTreeSet::new() };
+            let mut node = Self { cards, claims: Vec::new() };
+            for (index, sizes) in placed.into_iter().enumerate() {
+                for &gib in sizes {
+                    node.cards.placed.insert(node.claims.len().to_string());
+                    node.reserve(index, gib);
+                    node.bind(gib);
+                }
+            }
+            node
+        }
+
+        fn reserve(&mut self, index: usize, gib: u64) {
+            let (card, memory) = (&self.cards.inventory.cards[index], Some(Bytes::gib(gib)));
+            self.cards.reserved.push(vec![GpuSlice {
+                uuid: card.uuid,
+                nvml_index: card.nvml_index,
+                memory,
+                compute: None,
+            }]);
+        }
+
+        fn bind(&mut self, gib: u64) {
+            let mut request = Request::default();
+            request.set("memory", "memory", &format!("{gib}Gi")).unwrap();
+            let uid = self.claims.len().to_string();
+            self.claims.push(Claim { uid, counted: Bytes::gib(gib), requests: vec![request], ..Claim::default() });
+        }
+
+        /// The room that the scheduler sees, and how many pods wait.
+        fn seen(&self) -> (Bytes, usize) {
+            let Assessment { figure, waiting } = assess(&Config::default(), Some(&self.cards), &self.claims);
+            let bound: Bytes = self.claims.iter().map(|claim| claim.counted).sum();
+            assert!(figure >= bound);
+            (figure - bound, waiting.len())
+        }
+    }
+
+    #[test]
+    fn the_scheduler_sees_the_largest_free_card_and_not_the_sum() {
+        assert_eq!(Node::new([&[], &[]]).seen(), (Bytes::gib(16), 0));
+        assert_eq!(Node::new([&[10], &[8]]).seen(), (Bytes::gib(8), 0));
+        assert_eq!(Node::new([&[10, 6], &[16]]).seen(), (Bytes(0), 0));
+    }
+
+    #[test]
+    fn pods_that_have_no_sandbox_yet_are_taken_to_land_on_the_largest_card() {
+        let mut node = Node::new([&[10], &[]]);
+        node.bind(4);
+        assert_eq!(node.seen(), (Bytes::gib(12), 0));
+        node.bind(16);
+        assert_eq!(node.seen(), (Bytes(0), 0));
+    }
+
+    #[test]
+    fn a_bound_pod_that_fits_no_card_waits_and_keeps_no_smaller_one_out() {
+        let mut node = Node::new([&[10], &[10]]);
+        node.bind(12);
+        assert_eq!(node.seen(), (Bytes::gib(6), 1));
+    }
+
+    #[test]
+    fn other_engines_slices_and_memory_outside_any_are_no_room() {
+        let mut node = Node::new([&[], &[]]);
+        node.reserve(0, 12);
+        for used in [1800, 2000] {
+            node.cards.outside.insert(node.cards.inventory.cards[1].uuid, Bytes::mib(used));
+            assert_eq!(node.seen(), (Bytes::gib(14), 0));
+        }
+    }
+
+    #[test]
+    fn with_no_driver_the_bound_pods_are_still_covered() {
+        assert_eq!(assess(&Config::default(), None, &Node::new([&[10], &[4]]).claims).figure, Bytes::gib(14));
+    }
+}
