@@ -1,4 +1,4 @@
-.PHONY: build sim dist gpu-kit demo test lint
+.PHONY: build sim agent dist image gpu-kit demo test lint
 
 SHELL := bash
 # Debian keeps runc in /usr/sbin.
@@ -17,8 +17,12 @@ BIN := target/release
 VENV := target/venv/bin
 SIM_PRELOAD := libgpuslice_sim_preload.so
 
+# The agent is built apart: only Kubernetes needs its large client, which also changes the features of shared crates.
+MOST := --release --workspace --exclude gpuslice-agent
+AGENT := --profile quick -p gpuslice-agent
+
 build:
-	cargo build --release --workspace
+	cargo build $(MOST)
 	@$(MAKE) --no-print-directory sim
 
 # The preloaded part of the stand-in kernel links no library, so that it loads in any image with glibc.
@@ -33,9 +37,16 @@ target/sim/config.toml: $(addprefix $(BIN)/,gpuslice-sim gpuslice-sim-smi libsim
 	rm -rf target/sim
 	$(BIN)/gpuslice-sim new target/sim
 
+agent:
+	cargo build $(AGENT)
+
 dist:
 	tests/install-deps.sh dist
 	packaging/dist.sh
+
+image: dist
+	cargo build --release --locked -p gpuslice-agent
+	packaging/image.sh target/dist target/old-glibc/bin $(BIN)/gpuslice-agent
 
 gpu-kit:
 	tests/install-deps.sh gpu-kit
@@ -50,16 +61,18 @@ demo:
 # pytest ends with each test that it skipped, and why.
 test:
 	tests/install-deps.sh test
-	@$(MAKE) --no-print-directory build
+	@$(MAKE) --no-print-directory build agent
 	@$(MAKE) --no-print-directory lint
-	cargo test --release --workspace --quiet
+	cargo test $(MOST) --quiet
+	cargo test $(AGENT) --quiet
 	$(AS_ROOT) $(VENV)/pytest -q -p no:cacheprovider $(PYTEST_FLAGS) tests/suites
 
 lint:
 	tests/install-deps.sh lint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
-	cargo clippy --release --workspace --all-targets -- -D warnings
+	cargo clippy $(MOST) --all-targets -- -D warnings
+	cargo clippy $(AGENT) --all-targets -- -D warnings
 	cargo clippy -p gpuslice-limiter --features preload --profile limiter -- -D warnings
 	cargo clippy -p gpuslice-sim-preload --profile limiter -- -D warnings
 	$(VENV)/ruff check

@@ -1,0 +1,92 @@
+{{/* Names do not follow the release's: a cluster has one handler and one resource, and so one release. */}}
+
+{{- define "gpuslice.labels" -}}
+app.kubernetes.io/name: gpuslice
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "gpuslice.image" -}}
+image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "gpuslice.stateDir" -}}
+{{ .Values.config.state_dir | default "/run/gpuslice" }}
+{{- end }}
+
+{{/* Helm reads each number of a values file as a float, and TOML tells 1 from 1.0. */}}
+{{- define "gpuslice.config" -}}
+{{- if dig "default_request" "count" "" .Values.config }}
+{{- fail "config.default_request.count would give pods more than the scheduler counted; leave it out" }}
+{{- end }}
+{{- regexReplaceAll "(?m)^( *[\\w-]+ = [0-9]+)\\.0$" (toToml .Values.config) "${1}" }}
+{{- end }}
+
+{{/* Where the chart's pods run. */}}
+{{- define "gpuslice.placement" -}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        {{- range .Values.nodeLabels }}
+        - matchExpressions:
+            - {key: {{ quote . }}, operator: In, values: ["true"]}
+            - {key: gpuslice.dev/enabled, operator: NotIn, values: ["false"]}
+        {{- end }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+{{ include "gpuslice.podSettings" . }}
+{{- end }}
+
+{{- define "gpuslice.podSettings" -}}
+tolerations: {{ toJson .Values.tolerations }}
+priorityClassName: {{ quote .Values.priorityClassName }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+hostNetwork: {{ .Values.hostNetwork }}
+{{- end }}
+
+{{/* A container that acts in the node's own mount namespace. `gpuslice-node` reads the variables. */}}
+{{- define "gpuslice.onNode" -}}
+{{ include "gpuslice.image" . }}
+securityContext: {privileged: true, readOnlyRootFilesystem: true}
+terminationMessagePolicy: FallbackToLogsOnError
+env:
+  - {name: INSTALL_DIR, value: {{ quote .Values.installDir }}}
+  - {name: STATE_DIR, value: {{ include "gpuslice.stateDir" . | quote }}}
+  - {name: ENGINE, value: {{ quote .Values.engine.name }}}
+  - {name: ENGINE_CONFIG, value: {{ quote .Values.engine.config }}}
+  - {name: RESTART_COMMAND, value: {{ quote .Values.engine.restartCommand }}}
+{{- end }}
+
+{{- define "gpuslice.unprivileged" -}}
+{{ include "gpuslice.image" . }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* The API version of mutating policies, if they are to be used. */}}
+{{- define "gpuslice.mutatingApi" -}}
+{{- if .Values.admission.fillIn }}
+{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1
+{{- else if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1beta1
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list: the chart's context, and a validating policy's name. */}}
+{{- define "gpuslice.deny" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ last . }}
+  labels: {{- include "gpuslice.labels" (first .) | nindent 4 }}
+spec:
+  policyName: {{ last . }}
+  validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,86 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpuslice
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpuslice.labels" . | nindent 4 }}
+data:
+  config.toml: |
+    # Written by gpuslice's Helm chart, from its value `config`.
+    {{- include "gpuslice.config" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpuslice
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpuslice.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpuslice, app.kubernetes.io/component: node}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: {{ toJson .Values.maxUnavailable }}}
+  template:
+    metadata:
+      labels:
+        {{- include "gpuslice.labels" . | nindent 8 }}
+        app.kubernetes.io/component: node
+      annotations:
+        checksum/config: {{ include "gpuslice.config" . | sha256sum }}
+        kubectl.kubernetes.io/default-container: serve
+    spec:
+      {{- include "gpuslice.placement" . | nindent 6 }}
+      serviceAccountName: gpuslice
+      hostPID: true
+      initContainers:
+        - name: set-up
+          command: [gpuslice-node, set-up]
+          {{- include "gpuslice.onNode" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+            - {name: install, mountPath: /install}
+      containers:
+        - name: serve
+          command: [gpuslice-node, serve, "--listen=:{{ .Values.metrics.port }}"]
+          {{- include "gpuslice.onNode" . | nindent 10 }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          # It also leaves the driver's answer in the state folder, where the agent reads it.
+          readinessProbe:
+            exec: {command: [gpuslice, gpus]}
+            periodSeconds: 15
+            timeoutSeconds: 30
+          livenessProbe:
+            httpGet: {port: metrics, path: /healthz}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          resources: {{ toJson .Values.resources.serve }}
+        # The one container with a token has no privilege, and can only read the node's record of slices.
+        - name: agent
+          command: [gpuslice-agent, run, --evict-after-seconds={{ int .Values.evictAfterSeconds }}]
+          {{- include "gpuslice.unprivileged" . | nindent 10 }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          resources: {{ toJson .Values.resources.agent }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+            # Without propagation, this container would keep the ledgers of ended slices mounted.
+            - name: state
+              mountPath: {{ include "gpuslice.stateDir" . | quote }}
+              readOnly: true
+              mountPropagation: HostToContainer
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: gpuslice}
+        - name: install
+          hostPath: {path: {{ quote .Values.installDir }}, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: {{ include "gpuslice.stateDir" . | quote }}, type: DirectoryOrCreate}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt}
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]

@@ -1,0 +1,61 @@
+# `make image` builds it.
+image:
+  repository: localhost/gpuslice
+  # The chart's appVersion, when empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+engine:
+  # containerd, k3s or cri-o
+  name: containerd
+  # The engine's config file on the node, when it is not in its usual place.
+  config: ""
+  # Run by the node's `sh`, and only after the engine's config has changed. When empty, systemctl restarts the engine.
+  restartCommand: ""
+
+# The node's folder for gpuslice's executables and its config file.
+installDir: /opt/gpuslice
+
+# That config file, with the same keys. Paths are the node's, and absolute.
+config: {}
+#  placement: {strategy: spread, headroom: 256Mi}
+
+# The namespaces whose pods may use each of these. "*" is all of them.
+allow:
+  devices: []
+  weight: []
+  highPriority: []
+
+admission:
+  # Fill in the annotation, the limit and the RuntimeClass, where the cluster has mutating admission policies.
+  fillIn: true
+
+# A pod that has a controller, and has fitted no card of its node for this long, is evicted. 0 evicts none.
+evictAfterSeconds: 120
+
+metrics:
+  port: 9410
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+
+# The nodes that get gpuslice: those with one of these labels, unless gpuslice.dev/enabled is "false".
+nodeLabels:
+  - gpuslice.dev/enabled
+  - nvidia.com/gpu.present
+  - feature.node.kubernetes.io/pci-10de.present
+nodeSelector: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+priorityClassName: system-node-critical
+hostNetwork: false
+maxUnavailable: 10%
+
+resources:
+  agent:
+    requests: {cpu: 10m, memory: 32Mi}
+  serve:
+    requests: {cpu: 10m, memory: 64Mi}
