@@ -73,6 +73,7 @@ if [[ $target == test ]]; then
     need default-jre-headless command -v java
     need iproute2 command -v ip
     need libjemalloc2 has_library libjemalloc.so.2
+    need openssl
     need patch
 fi
 if [[ $target == dist || $target == test ]]; then

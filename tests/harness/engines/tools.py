@@ -63,8 +63,15 @@ def glibc_2_17() -> Path:
     return conda("sysroot_linux-64=2.17") / "x86_64-conda-linux-gnu/sysroot"
 
 
+def kubernetes() -> Path:
+    """The folder of Kubernetes' programs, etcd and Helm."""
+    parts = [f"kubernetes-{part}=1.34.3" for part in ("server", "node", "client")]
+    return conda(*parts, "etcd=3.4.16", "kubernetes-helm=4.2.0") / "bin"
+
+
 if __name__ == "__main__":
     with contextlib.suppress(Unavailable):
         for each in _DEBIAN:
             debian(each)
         glibc_2_17()
+        kubernetes()

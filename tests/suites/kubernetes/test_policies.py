@@ -1,0 +1,200 @@
+"""What `kubectl apply` takes, fills in and refuses."""
+
+import pytest
+
+from harness import MiB, eventually
+from harness.kubernetes import RESOURCE, Refused, Tenant, container, deployment, pod, quantity
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
+# One table for the cluster's policies and for the shim. A request, and the MiB that it takes in all.
+TAKEN = [
+    ({"memory": "4Gi"}, 4096),
+    ({"memory": "3000Mi"}, 3000),
+    ({"memory": "4G"}, 4096),
+    ({"memory": "4096m"}, 4096),
+    ({"memory": "1.5 GB"}, 1536),
+    ({"memory": "\u00a02gib "}, 2048),
+    ({"memory": "1.3Gi"}, 1332),
+    ({"memory": "1000000k"}, 977),
+    ({"memory": "536870912b"}, 512),
+    ({"memory": "0.01Ti"}, 10486),
+    ({"memory": "2Gi", "count": "2"}, 4096),
+    ({"memory": "2Gi", "devices": "1, 0"}, 4096),
+    ({"memory": "2Gi", "devices": "all", "count": "1"}, 2048),
+    ({"memory": "1Gi, 2Gi", "compute": "25,50%", "count": "2"}, 3072),
+    ({"memory": "1Gi", "compute": "100 %", "weight": "1000", "priority": " HIGH", "wait": "1m30s"}, 1024),
+]
+# A request that both refuse, and words that both messages have.
+REFUSED = [
+    *(
+        ({"memory": value}, "memory=")
+        for value in ("", "0", "0Gi", "3000", "-1Gi", ".5Gi", "1.Gi", "4Pi", "1e9", "lots")
+    ),
+    ({"memory": "1,5Gi"}, "memory="),
+    ({"memory": "4Gi\n4Gi"}, "memory="),
+    ({"memory": "100Mi"}, "too small to hold a CUDA context"),
+    ({"memory": "99999999Ti"}, "is more than"),
+    ({"memory": "1Gi" + " " * 4096}, "at most 4096 bytes"),
+    ({"memory": "1Gi,2Gi"}, "one for each"),
+    ({"memory": "1Gi", "compute": "25,25"}, "one for each"),
+    *(({"memory": "1Gi", "compute": value}, "from 1 to 100") for value in ("0", "0.25", "101", "half")),
+    *(({"memory": "1Gi", "weight": value}, "from 1 to 1000") for value in ("0", "1001", "+5")),
+    *(({"memory": "1Gi", "count": value}, "from 1 to 16") for value in ("0", "17", "two")),
+    *(({"memory": "1Gi", "wait": value}, "with its unit") for value in ("30", "0s", "1d")),
+    *(({"memory": "1Gi", "devices": value}, "devices=") for value in ("", "first", "MIG-1a", "0:1")),
+    ({"memory": "1Gi", "priority": "urgent"}, "high, normal or low"),
+    ({"memory": "1Gi", "memroy": "1Gi"}, "there is no such key"),
+    ({"memory.mian": "1Gi"}, "container"),
+]
+# A request that one host can grant, and that a cluster cannot size.
+UNSIZED = [
+    ({"memory": "25%"}, "cannot size a share"),
+    ({"memory": "1Gi", "devices": "all"}, "cannot tell how many"),
+    ({"compute": "25"}, "needs a memory limit"),
+]
+
+
+def short(value):
+    return str(value)[:60]
+
+
+def limits(admitted):
+    return [each["resources"].get("limits", {}).get(RESOURCE) for each in admitted["spec"]["containers"]]
+
+
+def refusal(tenant, template):
+    with pytest.raises(Refused, match="denied request") as refused:
+        tenant.admitted(template)
+    return str(refused.value)
+
+
+def reserved_by_the_shim(machine, asked):
+    """The MiB that a container with these annotations gets."""
+    machine.bundle(**asked).start()
+    (granted,) = machine.json("ps")
+    return sum(-(-(gpu["memory_limit_bytes"] or 0) // MiB) for gpu in granted["gpus"])
+
+
+@pytest.fixture
+def trusted(cluster, chart):
+    return Tenant(cluster, "trusted")
+
+
+@pytest.mark.parametrize(("asked", "mib"), TAKEN, ids=short)
+def test_the_cluster_counts_what_the_shim_reserves(trusted, machine, asked, mib):
+    admitted = trusted.admitted(pod(asked))
+    assert quantity(admitted["spec"]["containers"][0]["resources"]["requests"][RESOURCE]) == mib * MiB
+    assert admitted["spec"]["runtimeClassName"] == "gpuslice"
+    assert reserved_by_the_shim(machine, asked) == mib
+
+
+@pytest.mark.parametrize(("asked", "words"), REFUSED, ids=short)
+def test_the_cluster_refuses_what_the_shim_refuses(trusted, machine, asked, words):
+    assert words in refusal(trusted, pod(asked))
+    result = machine.bundle(**asked).run("/bin/workload", "status", check=False)
+    assert result.returncode != 0 and words in result.stderr
+
+
+@pytest.mark.parametrize(("asked", "words"), UNSIZED, ids=short)
+def test_the_cluster_also_refuses_what_it_cannot_size(trusted, machine, asked, words):
+    assert words in refusal(trusted, pod(asked))
+    assert machine.bundle(**asked).start().do("devices")["devices"]
+
+
+def test_a_pod_that_asks_for_nothing_is_left_alone(visitor):
+    admitted = visitor.admitted(pod())
+    assert "runtimeClassName" not in admitted["spec"] and "annotations" not in admitted["metadata"]
+
+
+def test_one_limit_becomes_the_pods_annotation_and_several_become_their_containers_own(visitor):
+    one = visitor.admitted(pod({}, container("proxy"), container(limit="3000Mi")))
+    assert one["metadata"]["annotations"] == {RESOURCE: "3000Mi"} and one["spec"]["runtimeClassName"] == "gpuslice"
+    two = visitor.admitted(pod({}, container("a", "1Gi"), container("b", "2147483648")))
+    assert two["metadata"]["annotations"] == {f"{RESOURCE}.a": "1Gi", f"{RESOURCE}.b": "2Gi"}
+    halved = visitor.admitted(pod({"count": 2}, container(limit="8Gi")))
+    assert halved["metadata"]["annotations"][RESOURCE] == "4Gi"
+
+
+def test_every_slice_of_a_pod_is_counted(visitor):
+    containers = container("a"), container("b", resources={"limits": {"cpu": "1"}})
+    assert limits(visitor.admitted(pod({"memory.a": "1Gi", "memory.b": "2Gi"}, *containers))) == ["3Gi", None]
+    # A container with any key of its own has a slice of its own, as large as the pod's.
+    assert limits(visitor.admitted(pod({"memory": "2Gi", "compute.b": 10}, *reversed(containers)))) == ["4Gi", None]
+
+
+def test_a_pod_with_a_variable_twice_is_filled_in_too(visitor):
+    twice = container(env=[{"name": "A", "value": "1"}, {"name": "A", "value": "2"}])
+    assert limits(visitor.admitted(pod({"memory": "1Gi"}, twice))) == ["1Gi"]
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (pod({"memory": "8Gi"}, container(limit="1Gi")), "take 8Gi of GPU memory in all, and the limits"),
+        (pod({"memory": "1Gi", "count": 2}, container(limit="1Gi")), "take 2Gi"),
+        (pod({"memory.a": "1Gi", "compute": 25}, container("a")), "needs a memory limit"),
+        (pod({}, container(limit="4G")), "4G of the container main is not a whole number of MiB"),
+        (pod({}, container(limit="4096")), "not a whole number of MiB"),
+        (pod({}, container(limit="1Mi")), "too small to hold a CUDA context"),
+        (pod({}, initContainers=[container("init", "1Gi")]), "needs a memory limit"),
+        (pod({"memory": "1Gi"}, container(resources={"limits": {"nvidia.com/gpu": 1}})), "and not both"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_pod_that_would_take_other_than_is_counted_is_refused(visitor, template, words):
+    assert words in refusal(visitor, template)
+
+
+def test_another_runtime_class_is_refused_and_not_overwritten(visitor):
+    visitor.api.post("/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "other"}, "handler": "runc"})
+    assert "write runtimeClassName: gpuslice" in refusal(visitor, pod({"memory": "1Gi"}, runtimeClassName="other"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "setting"),
+    [("devices", "0", "devices"), ("weight.main", "500", "weight"), ("priority", " High", "highPriority")],
+)
+def test_only_the_listed_namespaces_choose_cards_or_go_ahead_of_others(visitor, trusted, key, value, setting):
+    template = pod({"memory": "1Gi", key: value})
+    assert f"allow.{setting}" in refusal(visitor, template)
+    assert trusted.admitted(template)
+    assert visitor.admitted(pod({"memory": "1Gi", "priority": "low"}))
+
+
+def test_a_bad_template_is_refused_when_it_is_applied(visitor):
+    def cron_job(template):
+        job = {"spec": {"template": template | {"spec": template["spec"] | {"restartPolicy": "Never"}}}}
+        return {"metadata": {"name": "test"}, "spec": {"schedule": "@daily", "jobTemplate": job}}
+
+    for path, wrap in [(visitor.deployments, deployment), ("/apis/batch/v1/namespaces/default/cronjobs", cron_job)]:
+        assert visitor.api.post(f"{path}?dryRun=All", wrap(pod({"memory": "4Gi"})))
+        assert visitor.api.post(f"{path}?dryRun=All", wrap(pod({}, container(limit="4Gi"))))
+        with pytest.raises(Refused, match="memory=4000: write a size with its unit"):
+            visitor.api.post(f"{path}?dryRun=All", wrap(pod({"memory": "4000"})))
+
+
+def test_no_later_edit_changes_a_request(visitor):
+    name = visitor.create(pod({"memory": "1Gi"}, schedulerName="none"))
+    path = f"{visitor.path}/pods/{name}"
+    for edit in ({RESOURCE: "8Gi"}, {RESOURCE: None}, {"gpuslice.dev/count": "2"}):
+        for route in (path, f"{path}/status"):
+            with pytest.raises(Refused, match="cannot change once the pod exists"):
+                visitor.api.patch(route, {"metadata": {"annotations": edit}})
+    binding = {"metadata": {"name": name, "annotations": {RESOURCE: "8Gi"}}, "target": {"name": "node"}}
+    for route in (f"{path}/binding", f"{visitor.path}/bindings"):
+        with pytest.raises(Refused, match="cannot change once the pod exists"):
+            visitor.api.post(route, binding)
+    assert visitor.api.patch(path, {"metadata": {"annotations": {"note": "other annotations may change"}}})
+    visitor.delete(name)
+
+
+def test_with_no_mutating_policies_the_refusal_says_what_to_write(visitor, chart):
+    chart.install(admission={"fillIn": False})
+    expected = (
+        "add resources: {limits: {gpuslice.dev/memory: 1536Mi}} to the container main, "
+        "and runtimeClassName: gpuslice to the pod's spec"
+    )
+    eventually(lambda: expected in refusal(visitor, pod({"memory": "1.5g"})), "nothing is filled in")
+    assert "add the annotation gpuslice.dev/memory: 4Gi" in refusal(visitor, pod({}, container(limit="4Gi")))
+    assert visitor.admitted(pod({"memory": "1.5g"}, container(limit="1536Mi"), runtimeClassName="gpuslice"))
