@@ -18,6 +18,7 @@ fuzz_target!(|bytes: &[u8]| {
     let (value, word) = (arguments[0].as_os_str(), OsStr::new);
     let line = [word("--root"), value, word("--log"), value, word("create"), word("--bundle"), value, word("id")];
     let line = CommandLine::parse(&line.map(OsString::from));
-    assert_eq!(line.verb, Verb::Create { id: "id".into(), bundle: value.into(), other_config: false });
+    let bundle = if value.is_empty() { word(".") } else { value };
+    assert_eq!(line.verb, Verb::Create { id: "id".into(), bundle: bundle.into(), other_config: false });
     assert_eq!(line.root, Some(value.into()));
 });

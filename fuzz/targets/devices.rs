@@ -17,6 +17,7 @@ fn inventory() -> Inventory {
         minor: index.into(),
         name: String::new(),
         memory: Bytes::gib(80),
+        total_memory: Bytes::gib(80),
         unusable: None,
     };
     Inventory {

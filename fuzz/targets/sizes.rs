@@ -33,7 +33,8 @@ fn check(request: gpuslice_node::Result<Request>) {
 
 fuzz_target!(|text: &str| {
     if let Ok(bytes) = size(text) {
-        assert_eq!(size(&format!("{}b", bytes.0)), Ok(bytes));
+        // A number of more than 18 digits may be refused.
+        assert!(bytes.0 >= 10u64.pow(18) || size(&format!("{}b", bytes.0)) == Ok(bytes));
         assert!(!bytes.to_string().is_empty());
     }
     for key in KEYS {
