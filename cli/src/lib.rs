@@ -7,6 +7,7 @@ mod host_container;
 mod output;
 mod serve;
 mod snapshot;
+mod top;
 
 use std::process::ExitCode;
 

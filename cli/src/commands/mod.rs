@@ -11,6 +11,7 @@ mod man;
 mod ps;
 mod run;
 mod serve;
+mod top;
 mod uninstall;
 mod update;
 
@@ -28,6 +29,8 @@ pub enum Command {
     Inspect(inspect::Args),
     /// Change a running slice
     Update(update::Args),
+    /// Watch the GPUs, their slices and their processes
+    Top(top::Args),
     /// Show what was placed, refused, out of memory, changed, killed or released
     Events(events::Args),
     /// Serve Prometheus metrics, and guard the memory limits
@@ -54,6 +57,7 @@ impl Command {
             Self::Ps(args) => ps::run(&args),
             Self::Inspect(args) => inspect::run(&args),
             Self::Update(args) => update::run(&args),
+            Self::Top(args) => top::run(&args),
             Self::Events(args) => events::run(&args),
             Self::Serve(args) => serve::run(&args),
             Self::Install(args) => install::run(&args),

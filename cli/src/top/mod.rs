@@ -1,0 +1,90 @@
+//! The live view. `model` keeps what was seen, `rows` words it, and `view` lays it out.
+
+#![forbid(unsafe_code)]
+
+mod model;
+mod rows;
+mod view;
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use gpuslice_node::config::Config;
+use gpuslice_node::events::{self, Cursor};
+use gpuslice_node::state::Store;
+use model::{Model, Sample};
+use nix::sys::signal::{SigSet, Signal};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use view::View;
+
+use crate::snapshot::Driver;
+
+enum Message {
+    Sample(gpuslice_node::Result<Sample>),
+    Terminal(Event),
+    Quit,
+}
+
+/// Each source of messages has a thread, so that a driver which hangs does not take the keys with it.
+pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
+    // These would end the program with the terminal still raw. They are blocked before any thread starts.
+    let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+    stop.thread_block()?;
+    let (sender, messages) = mpsc::channel();
+    let (signals, keys) = (sender.clone(), sender.clone());
+    thread::spawn(move || stop.wait().map(|_| signals.send(Message::Quit)));
+    thread::spawn(move || keep_sampling(&config, interval, &sender));
+
+    // A fault at the start is an ordinary error, on the ordinary screen.
+    let Message::Sample(first) = messages.recv()? else { return Ok(()) };
+    let model = Model::new(first?);
+    let mut terminal = ratatui::try_init().context("cannot set the terminal up")?;
+    thread::spawn(move || {
+        while event::read().is_ok_and(|event| keys.send(Message::Terminal(event)).is_ok()) {}
+        keys.send(Message::Quit)
+    });
+    let outcome = show(&mut terminal, model, &messages);
+    // After a hang-up there is no terminal to restore, or to complain on.
+    if ratatui::try_restore().is_err() || terminal.show_cursor().is_err() {
+        std::mem::forget(terminal);
+    }
+    outcome
+}
+
+fn keep_sampling(config: &Config, interval: Duration, sender: &Sender<Message>) {
+    let driver = match Driver::open(config) {
+        Ok(driver) => driver,
+        Err(error) => return drop(sender.send(Message::Sample(Err(error)))),
+    };
+    let (store, mut cursor) = (Store::new(config), Cursor::default());
+    let mut sample = || {
+        events::note_refusals(store, &store.slices()?);
+        Ok(Sample { snapshot: driver.snapshot(config)?, events: cursor.read(config)?.events, taken: Instant::now() })
+    };
+    while sender.send(Message::Sample(sample())).is_ok() {
+        thread::sleep(interval);
+    }
+}
+
+fn show(terminal: &mut DefaultTerminal, mut model: Model, messages: &Receiver<Message>) -> anyhow::Result<()> {
+    let mut view = View::default();
+    loop {
+        terminal.draw(|frame| view.draw(frame, &model))?;
+        match messages.recv()? {
+            Message::Sample(Ok(sample)) => model.add(sample),
+            Message::Sample(Err(error)) => model.fault = Some(error.to_string()),
+            Message::Terminal(Event::Key(key)) if quits(key) => return Ok(()),
+            Message::Terminal(Event::Key(key)) => view.press(key.code),
+            Message::Terminal(_) => {}
+            Message::Quit => return Ok(()),
+        }
+    }
+}
+
+fn quits(key: KeyEvent) -> bool {
+    matches!(key.code, KeyCode::Char('q' | 'Q') | KeyCode::Esc)
+        || (key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL))
+}

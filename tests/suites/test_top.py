@@ -1,0 +1,91 @@
+"""`gpuslice top`, in tmux."""
+
+import os
+import select
+import shutil
+import signal
+
+import pytest
+
+from harness import BIN, TIMEOUT, GiB, eventually
+from harness.common import descendants
+from harness.terminal import Terminal
+
+pytestmark = [
+    pytest.mark.simulated("the screen does not depend on the card"),
+    pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux"),
+]
+
+
+def top(machine, width=160, height=40):
+    terminal = Terminal(machine, [BIN / "gpuslice", "top", "--interval", "200ms"], width, height)
+    terminal.wait_for("GPU 0")
+    return terminal
+
+
+def row(screen, name):
+    return next(" ".join(line.split()) for line in screen.splitlines() if name in line)
+
+
+def test_it_follows_cards_slices_processes_and_refusals(machine):
+    terminal = top(machine)
+    terminal.wait_for("no slices", "GPU 1 ")
+
+    tenant = machine.pod_container("team/job/main", memory="4Gi", compute=30, devices=1).start().with_context()
+    tenant.take(2 * GiB)
+    for _ in range(3):
+        assert not tenant.can_take(2 * GiB)
+    terminal.wait_for(f"main: workload 1:{tenant.host_pid()}", "out of memory")
+    eventually(lambda: row(terminal.screen(), "team/job").endswith(" 3"), "three refusals show")
+
+    screen = terminal.screen()
+    assert screen.index("GPU 0") < screen.index("GPU 1 ") < screen.index("team/job")
+    assert "4 GiB reserved" in row(screen, "GPU 1 ")
+    assert all(figure in row(screen, "team/job") for figure in ("2.4 GiB 4 GiB", "30%", "▄"))
+    terminal.press("p")
+    eventually(lambda: "workload" not in terminal.screen(), "the processes are hidden")
+    tenant.end()
+    terminal.wait_for("no slices", "released")
+
+
+def test_a_small_terminal_keeps_the_figures_and_scrolls(machine):
+    for number in range(4):
+        machine.pod_container(f"team/job{number}/main", memory="1Gi", devices=0).start().with_context()
+    terminal = top(machine, 44, 7)
+    assert "1 GiB" in row(terminal.screen(), "job0") and "job3" not in terminal.screen()
+    terminal.press("End")
+    terminal.wait_for("job3", "GPU 1 ")
+
+    for size in ((1, 1), (9, 2), (300, 3), (2, 60), (200, 50)):
+        terminal.resize(*size)
+    terminal.wait_for("job0", "job3", "REFUSED", "WEIGHT", "placed")
+
+
+def test_names_from_users_stay_text(machine):
+    machine.pod_container("team/\x1b]2;title\x07/main", memory="1Gi").start()
+    terminal = top(machine)
+    terminal.wait_for("\\u{1b}]2;title")
+    assert terminal.variable("pane_title") != "title"
+
+
+@pytest.mark.parametrize("ending", ["q", "C-c", "SIGTERM", "hang-up"])
+def test_however_it_ends_it_leaves_the_terminal_as_it_was(machine, ending):
+    terminal = top(machine)
+    pid = descendants(int(terminal.variable("pane_pid")))[0]
+    watched = os.pidfd_open(pid)
+    machine.cleanup.callback(os.close, watched)
+    if ending == "hang-up":
+        terminal.tmux("kill-server")
+    else:
+        if ending == "SIGTERM":
+            signal.pidfd_send_signal(watched, signal.SIGTERM)
+        else:
+            terminal.press(ending)
+        terminal.wait_for("status 0")
+        assert [terminal.variable(name) for name in ("alternate_on", "cursor_flag")] == ["0", "1"]
+    assert select.select([watched], [], [], TIMEOUT)[0]
+
+
+def test_without_a_terminal_it_points_to_ps(machine):
+    result = machine.gpuslice("top", check=False)
+    assert result.returncode != 0 and "gpuslice ps" in result.stderr and not result.stdout
