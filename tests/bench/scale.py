@@ -19,7 +19,8 @@ from harness import BIN, REAL, Machine, MiB, eventually
 from harness.daemon import Daemon
 
 FEW, MANY = 200, 2000
-CARDS = ["256Gi"] * 8
+CARDS = "2048Gi,2048Gi"
+BATCH = 50
 ROUNDS = 15
 SCRAPE_EVERY_SECONDS, WATCHED_SECONDS = 15, 30
 # Each figure's unit, and the most that it may be with `FEW` slices.
@@ -47,9 +48,20 @@ class Crowd:
         self._names: list[str] = []
 
     def grow_to(self, size: int) -> None:
-        new = [f"{self._template.id}-{number}" for number in range(len(self._names), size)]
-        self._names += new
-        _in_parallel(self._start, new)
+        """A start reads every record. So each batch starts in an empty state folder, and its slices are moved over."""
+        state = Path(self._machine.settings["state_dir"])
+        nursery = state.with_name("nursery")
+        (state / "slices").mkdir(parents=True, exist_ok=True)
+        self._machine.configure(state_dir=nursery)
+        try:
+            while len(self._names) < size:
+                batch = [f"{self._template.id}-{len(self._names) + number}" for number in range(BATCH)]
+                self._names += batch
+                _in_parallel(self._start, batch)
+                for folder in (nursery / "slices").iterdir():
+                    folder.rename(state / "slices" / folder.name)
+        finally:
+            self._machine.configure(state_dir=state)
         eventually(lambda: self._answers.read_text().count('"error":0') == 2 * size, "each has a context and a block")
 
     def _start(self, name: str) -> None:
@@ -65,6 +77,7 @@ class Crowd:
     def close(self) -> None:
         os.close(self._keeps_them)
         os.close(self._stdin)
+        eventually(lambda: not self._machine.json("ps"), "the slices are released")
         _in_parallel(lambda name: self._template.call("delete", "--force", name, check=False), self._names)
 
 
@@ -106,7 +119,7 @@ def measure(machine: Machine, slices: int) -> list[float]:
 def slices(stage: Stage) -> Iterator[Row]:
     if REAL:
         raise Skipped(f"needs the simulated driver, for {MANY} contexts")
-    with stage.new_machine("--cards", ",".join(CARDS)) as machine, closing(Crowd(machine)) as crowd:
+    with stage.new_machine("--cards", CARDS) as machine, closing(Crowd(machine)) as crowd:
         machine.configure(placement={"strategy": "spread"})
         crowd.grow_to(FEW)
         few = measure(machine, FEW)
@@ -121,4 +134,4 @@ def slices(stage: Stage) -> Iterator[Row]:
             )
 
 
-CASES = [Case("scale/slices", slices, timeout=2400)]
+CASES = [Case("scale/slices", slices, timeout=1800)]

@@ -22,9 +22,14 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn take(nvml: &Nvml, card: &Card) -> Result<Self> {
+    /// The lists of processes cost the driver far more than the total. While that is as in `steady`, they are not asked for.
+    pub fn take(nvml: &Nvml, card: &Card, steady: &[Self]) -> Result<Self> {
         let describe = || format!("NVML does not list the processes on GPU {}", card.nvml_index);
         let device = nvml.device(card.nvml_index).context(describe)?;
+        let used = Bytes(device.memory_info().context(describe)?.used);
+        if let Some(same) = steady.iter().find(|reading| reading.card == card.uuid && reading.used == used) {
+            return Ok(same.clone());
+        }
         let compute = device.running_compute_processes().context(describe)?;
         // A process that is on both lists has one figure.
         let listed = compute.into_iter().chain(device.running_graphics_processes().unwrap_or_default());
@@ -32,8 +37,7 @@ impl Reading {
             UsedGpuMemory::Used(bytes) => Some((HostPid(process.pid), Bytes(bytes))),
             UsedGpuMemory::Unavailable => None,
         });
-        let processes = processes.collect();
-        Ok(Self { card: card.uuid, used: Bytes(device.memory_info().context(describe)?.used), processes })
+        Ok(Self { card: card.uuid, used, processes: processes.collect() })
     }
 
     /// The slices on this card, and the card as a verdict needs it. `None`, with no ledger read, if no slice is suspect.

@@ -27,6 +27,8 @@ use crate::units::{HostPid, Uuid};
 use crate::{Result, log, system};
 
 const PAUSE: Duration = Duration::from_millis(400);
+/// One process can take exactly what another frees, so even a steady card's processes are listed this often.
+const LIST_EVERY: u32 = 5;
 /// The driver and the ledgers are not read at one instant, so a verdict must stand for some looks in a row.
 const LOOKS_TO_CONFIRM: u32 = 3;
 const PAUSE_TO_CONFIRM: Duration = Duration::from_millis(80);
@@ -83,6 +85,8 @@ pub struct Guard<'a> {
     config: &'a Config,
     owners: Owners,
     last_readings: Vec<Reading>,
+    /// How many looks in a row have found nothing new.
+    steady_looks: u32,
     suspicions: BTreeMap<Place, Suspicion>,
     /// Killed, and still on NVML's list while the driver takes their memory back.
     dying: HashSet<HostPid>,
@@ -95,6 +99,7 @@ impl<'a> Guard<'a> {
             config,
             owners: Owners::default(),
             last_readings: Vec::new(),
+            steady_looks: 0,
             suspicions: BTreeMap::new(),
             dying: HashSet::new(),
             findings: Findings::default(),
@@ -116,8 +121,9 @@ impl<'a> Guard<'a> {
             return Ok(());
         }
         let (mut readings, mut outcome) = (Vec::new(), Ok(()));
+        let steady = if self.steady_looks.is_multiple_of(LIST_EVERY) { &[][..] } else { &self.last_readings };
         for card in cards.iter().filter(|card| card.unusable.is_none()) {
-            match Reading::take(nvml, card) {
+            match Reading::take(nvml, card, steady) {
                 Ok(reading) => readings.push(reading),
                 Err(error) => outcome = Err(error),
             }
@@ -129,7 +135,9 @@ impl<'a> Guard<'a> {
         }
         if self.owners.refresh(self.config, &(&pids - &self.dying))? || readings != self.last_readings {
             self.judge(&readings);
-            self.last_readings = readings;
+            (self.last_readings, self.steady_looks) = (readings, 0);
+        } else {
+            self.steady_looks = self.steady_looks.wrapping_add(1);
         }
         outcome
     }

@@ -12,7 +12,7 @@ use crate::status::Observer;
 use crate::units::HostPid;
 
 /// How long the records are kept when nothing shows a change.
-const LONGEST_KEPT: Duration = Duration::from_secs(10);
+const LONGEST_KEPT: Duration = Duration::from_secs(60);
 /// A file's time is coarse, so a change this soon after another may leave it as it is.
 const TIME_GRAIN: Duration = Duration::from_millis(20);
 
