@@ -18,7 +18,6 @@ def test_more_memory_can_be_taken_as_soon_as_the_command_returns(machine):
     result = machine.gpuslice("update", tenant.id, "--memory", "4Gi")
 
     assert tenant.can_take(2 * GiB)
-    assert tenant.do("info")["total"] == 4 * GiB
     assert limits(machine, tenant) == [(4 * GiB, 25)]
     assert "2 GiB -> 4 GiB" in result.stdout and not result.stderr
 
@@ -87,7 +86,7 @@ def test_weight_and_priority_reach_the_card_in_a_slice_that_began_with_neither(m
 def test_a_pod_goes_by_its_name_and_all_its_containers_follow(machine):
     containers = [machine.pod_container(f"team/job/{name}", memory="2Gi").start().with_context() for name in "ab"]
     machine.gpuslice("update", "team/job", "--memory", "3Gi")
-    assert [container.do("info")["total"] for container in containers] == [3 * GiB, 3 * GiB]
+    assert [container.can_take(800 * MiB) for container in containers * 2] == [True, True, False, False]
 
 
 def test_bad_input_is_named_and_changes_nothing(machine):

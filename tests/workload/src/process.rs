@@ -46,8 +46,14 @@ pub fn status() -> Reply {
 
 /// Opens libcuda so that it calls glibc's own `ioctl`, and so goes round the limiter. It must come before any CUDA call.
 pub fn bind_driver_deeply() -> Reply {
-    // SAFETY: the name is a C string, and the driver's library is made to be loaded into any program.
-    let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_DEEPBIND) };
+    type Dlopen = unsafe extern "C" fn(*const libc::c_char, libc::c_int) -> *mut libc::c_void;
+    // SAFETY: that is the type of `dlopen`, and the driver's library is made to be loaded into any program.
+    let library = unsafe {
+        // The limiter's `dlopen` would drop the flag, so this takes glibc's own.
+        let glibc = libloading::Library::new("libdl.so.2").map_err(Failure::fault)?;
+        let dlopen = glibc.get::<Dlopen>(b"dlopen").map_err(Failure::fault)?;
+        dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_DEEPBIND)
+    };
     if library.is_null() { Err(Failure::fault("cannot open libcuda.so.1")) } else { done() }
 }
 
