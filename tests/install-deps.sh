@@ -75,14 +75,10 @@ if [[ $target == test ]]; then
     need libjemalloc2 has_library libjemalloc.so.2
     need openssl
     need patch
-<<<<<<< HEAD
+    need tmux
 fi
 if [[ $target == dist || $target == test ]]; then
     # The engines and an old glibc are unpacked from Debian's archive, also on Ubuntu.
-=======
-    need tmux
-    # The engines are unpacked from Debian's archive, also on Ubuntu.
->>>>>>> 1e486d3 (Add gpuslice top)
     ! command -v apt-get >/dev/null || need debian-archive-keyring test -e /usr/share/keyrings/debian-archive-keyring.gpg
 fi
 install_packages
