@@ -20,6 +20,7 @@ use gpuslice_node::driver::{Inventory, Survey, survey};
 use gpuslice_node::runtime::ROOT_ARGUMENT;
 use gpuslice_node::slice::{Attachment, Container, Slice};
 use gpuslice_node::system::{self, Cgroup, Process};
+use gpuslice_node::text::printable;
 use gpuslice_node::units::HostPid;
 use gpuslice_node::{Context, Error, Result, events, log, ordinals};
 use oci_spec::runtime::{ContainerState, State};
@@ -41,7 +42,8 @@ pub fn main() -> ExitCode {
         Err(error) => {
             // crun hides a hook's stderr, so the config's log file is told too.
             log::to_file(&error);
-            eprintln!("gpuslice: {error}");
+            // It may name where one of the image's symlinks leads.
+            eprintln!("gpuslice: {}", printable(&error.to_string()));
             ExitCode::FAILURE
         }
     }

@@ -2,10 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use std::fs;
+use std::fs::{self, OpenOptions};
 use std::hash::{DefaultHasher, Hasher};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use gpuslice_node::Result;
 use gpuslice_node::config::Config;
@@ -23,7 +24,7 @@ pub fn unpack(config: &Config) -> Result<PathBuf> {
     let path = folder.join(format!("libgpuslice-{:016x}.so", hash.finish()));
     // For a user who cannot read it the loader only warns, and the program runs with no limit.
     let has_its_mode = || fs::metadata(&path).is_ok_and(|file| file.mode() & 0o777 == MODE);
-    let is_there = || has_its_mode() && fs::read(&path).is_ok_and(|bytes| bytes == BYTES);
+    let is_there = || has_its_mode() && read(&path).is_ok_and(|bytes| bytes == BYTES);
     if is_there() {
         return Ok(path);
     }
@@ -35,4 +36,11 @@ pub fn unpack(config: &Config) -> Result<PathBuf> {
         disk::write(&path, BYTES, MODE)?;
     }
     Ok(path)
+}
+
+/// A file on which a tenant holds a lease is not waited for, and so is replaced.
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?.read_to_end(&mut bytes)?;
+    Ok(bytes)
 }

@@ -44,12 +44,14 @@ impl Rootfs {
     pub fn open(path: &Path, spec: &Spec) -> io::Result<Self> {
         let root = rustix::fs::open(path, PATH_ONLY | OFlags::DIRECTORY, Mode::empty())?;
         let mut rootfs = Self { own: vec![mount_id(&root)?], root, to_seal: Vec::new() };
-        let uncovered = |mount: &&_| spec.mount_over(oci_spec::runtime::Mount::destination(mount)) == Some(mount);
-        for mount in spec.mounts.iter().filter(|mount| is_tmpfs(mount)).filter(uncovered) {
-            if let Ok(folder) = rootfs.resolve(mount.destination()) {
-                rootfs.own.push(mount_id(folder)?);
+        let mut volumes = Vec::new();
+        for mount in spec.mounts.iter().filter(|&mount| spec.mount_over(mount.destination()) == Some(mount)) {
+            if let Ok(top) = rootfs.resolve(mount.destination()) {
+                if is_tmpfs(mount) { &mut rootfs.own } else { &mut volumes }.push(mount_id(top)?);
             }
         }
+        // Through the image's symlinks, a volume can cover a tmpfs that goes by another name.
+        rootfs.own.retain(|mount| !volumes.contains(mount));
         Ok(rootfs)
     }
 

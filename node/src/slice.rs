@@ -4,6 +4,7 @@
 
 use std::path::PathBuf;
 
+use gpuslice_region::MAX_GPUS;
 use serde::{Deserialize, Serialize};
 
 use crate::bundle::Pod;
@@ -123,6 +124,16 @@ impl Member {
 }
 
 impl Slice {
+    /// Whether a record that could be parsed is also one that could have been written.
+    pub fn is_sound(&self) -> bool {
+        let is_cap = |cap: Percent| (1..=100).contains(&cap.0);
+        let own_caps = self.members.iter().flat_map(|member| &member.own_limits.gpus).filter_map(|&(_, cap)| cap);
+        self.version == VERSION
+            && (1..=MAX_GPUS).contains(&self.gpus.len())
+            && self.gpus.iter().filter_map(|gpu| gpu.compute).chain(own_caps).all(is_cap)
+            && self.weight > 0
+    }
+
     /// The containers that use the slice, which a sandbox does not.
     pub fn tenants(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| !member.is_sandbox)

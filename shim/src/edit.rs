@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const NOTE: &str = "GPUSLICE_EDITS_V1=";
+/// Linux starts no program with a variable of 128 KiB, and the runtime would only say that its arguments are too long.
+const LONGEST_NOTE: usize = 120 << 10;
 const CREATE_HOOKS: &str = "/hooks/createRuntime";
 const STOP_HOOKS: &str = "/hooks/poststop";
 pub const VARIABLES: &str = "/process/env";
@@ -47,8 +49,12 @@ impl Edit {
 
     pub fn remove(&mut self, pointer: &str, unwanted: impl Fn(&Value) -> bool) {
         let Some(entries) = self.json.pointer_mut(pointer).and_then(Value::as_array_mut) else { return };
-        while let Some(index) = entries.iter().position(&unwanted) {
-            self.steps.push(Step::Removed(pointer.into(), index, entries.remove(index)));
+        for entry in std::mem::take(entries) {
+            if unwanted(&entry) {
+                self.steps.push(Step::Removed(pointer.into(), entries.len(), entry));
+            } else {
+                entries.push(entry);
+            }
         }
     }
 
@@ -72,6 +78,13 @@ impl Edit {
         };
         self.add(STOP_HOOKS, entry(vec![config.clone()])?)?;
         let note = serde_json::to_string(&self.steps).context(|| "cannot note the edits")?;
+        if note.len() > LONGEST_NOTE {
+            let (size, most) = (note.len() >> 10, LONGEST_NOTE >> 10);
+            return Err(Error::Refused(format!(
+                "the variables and mounts that gpuslice must change take {size} KiB, and may take {most}; shorten \
+                 PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"
+            )));
+        }
         self.add(CREATE_HOOKS, entry(vec![config, format!("{NOTE}{note}")])?)?;
         Ok(self.json)
     }

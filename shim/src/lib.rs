@@ -21,6 +21,7 @@ use gpuslice_node::config::Config;
 use gpuslice_node::driver::survey;
 use gpuslice_node::slice::Container;
 use gpuslice_node::system::Process;
+use gpuslice_node::text::printable;
 use gpuslice_node::{Context, Error, Result, events, log, runtime};
 
 /// The whole of the `gpuslice-runtime` executable.
@@ -106,7 +107,7 @@ fn prepare(config: &Config, container: &Container, engine: Engine) -> Result<boo
 
 /// Engines lose a runtime's stderr, and show their user the last error in its `--log` file.
 fn report(line: &CommandLine, error: &Error) {
-    let message = format!("gpuslice: {error}");
+    let message = format!("gpuslice: {}", printable(&error.to_string()));
     eprintln!("{message}");
     log::to_file(error);
     let Some(path) = line.log.as_deref().filter(|path| *path != Path::new("/dev/stderr")) else { return };

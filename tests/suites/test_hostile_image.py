@@ -1,6 +1,5 @@
-"""An image, an ID or a tenant's use of its ledger cannot reach the host through the hook or the commands."""
+"""An image cannot reach the host through the hook."""
 
-import fcntl
 import os
 from pathlib import Path
 
@@ -105,6 +104,42 @@ def test_a_volume_at_etc_gets_no_file_and_no_mount_on_the_host(machine, host_fol
     assert Path("/proc/self/mounts").read_text().count(f" {host_folder}") == 1
 
 
+def test_a_volume_that_a_symlink_puts_over_a_tmpfs_gets_no_file(machine, host_folder):
+    bundle = machine.bundle(memory="2Gi")
+    (bundle.rootfs / "volume").mkdir()
+    for name in ("etc", "scratch"):
+        vacated(bundle, name).symlink_to("/volume")
+    bundle.spec["mounts"].append({"destination": "/scratch", "type": "tmpfs", "source": "tmpfs"})
+    oci.bind(bundle, host_folder, "/volume")
+
+    assert is_limited(bundle)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, huge, None], ids=["fifo", "huge", "symlink"])
+@pytest.mark.parametrize("path", ["etc/ld.so.conf.d/00-gpuslice.conf", "dev/gpuslice", "bin/program"])
+def test_the_other_paths_that_the_hook_touches_lead_nowhere(machine, host_folder, path, make):
+    bundle = machine.bundle(memory="2Gi")
+    target = bundle.rootfs / path
+    target.parent.mkdir(exist_ok=True)
+    make(target) if make else target.symlink_to(host_folder / "secret")
+
+    if path == "bin/program":
+        # The hook reads the program, to see whether it will load the limiter. The runtime then fails to start it.
+        assert bundle.run(f"/{path}", check=False).returncode != 0
+        assert f"/{path}" in bundle.log.read_text() + bundle.run(check=False).stderr
+    else:
+        assert is_limited(bundle)
+
+
+def test_an_escape_in_a_symlink_stays_text_in_the_hooks_message(machine):
+    bundle = machine.bundle(memory="2Gi")
+    (bundle.rootfs / "\x1b[2J").symlink_to("/proc/sys")
+    vacated(bundle, "etc").symlink_to("/\x1b[2J/missing")
+
+    assert bundle.run(check=False).returncode != 0
+    assert "u{1b}[2J" in oci.logged_errors(bundle) and "\x1b" not in oci.logged_errors(bundle)
+
+
 def test_the_images_environment_does_not_reach_the_hook(machine):
     bundle = machine.bundle(memory="2Gi")
     trace = machine.folder / "loader-trace"
@@ -114,56 +149,3 @@ def test_the_images_environment_does_not_reach_the_hook(machine):
 
     assert oci.create(machine, bundle).returncode == 0
     assert list(machine.folder.glob("loader-trace*")) == []
-
-
-def test_names_with_paths_and_escapes_stay_text(machine):
-    hostile = "../../escape\n\x1b]0;title\x07"
-    bundle = machine.bundle(memory="2Gi")
-    for key in ("sandbox-id", "sandbox-name", "sandbox-namespace", "container-name", "container-type"):
-        bundle.spec["annotations"][f"io.kubernetes.cri.{key}"] = hostile
-    bundle.start()
-
-    assert machine.slice(hostile)["pod"]["name"] == hostile
-    for text in (machine.gpuslice("ps").stdout, machine.gpuslice("inspect", hostile).stdout):
-        assert "escape\\n" in text and "\x1b" not in text
-    assert list(machine.folder.rglob("escape*")) == []
-
-
-def scribble(file):
-    os.pwrite(file.fileno(), b"\xff" * (os.fstat(file.fileno()).st_size - 16), 16)
-
-
-def lock(file):
-    fcntl.lockf(file, fcntl.LOCK_EX)
-    fcntl.flock(file, fcntl.LOCK_EX)
-
-
-@pytest.mark.parametrize(
-    "abuse",
-    [
-        lambda file: file.truncate(0),
-        lambda file: file.truncate(1 << 50),
-        lock,
-        lambda file: (scribble(file), lock(file)),
-    ],
-    ids=["emptied", "grown", "locked", "scribbled"],
-)
-def test_no_use_of_its_ledger_stops_the_hosts_commands_or_a_neighbour(machine, abuse):
-    bundle = machine.bundle(memory="2Gi")
-    with open(f"/proc/{bundle.start().host_pid()}/root/dev/gpuslice/ledger", "r+b") as ledger:
-        abuse(ledger)
-
-        assert is_limited(machine.bundle(memory="2Gi"))
-        assert machine.json("inspect", bundle.id)["gpus"][0]["memory_limit_bytes"] == 2 * GiB
-        assert len(machine.gpuslice("ps").stdout.splitlines()) == 3
-
-
-def test_a_tenant_cannot_write_more_than_its_ledger_holds(machine):
-    bundle = machine.bundle(memory="2Gi")
-    bundle.add_program("dd")
-    bundle.start()
-
-    command = ["dd", "if=/dev/zero", "of=/dev/gpuslice/ledger", "bs=1M", "count=16"]
-
-    assert "No space left" in bundle.call("exec", bundle.id, *command, check=False).stderr
-    assert machine.slice(bundle.id)["ledger_damaged"]

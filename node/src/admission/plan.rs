@@ -10,9 +10,10 @@ use crate::config::Config;
 use crate::driver::{Inventory, Survey};
 use crate::log::Level;
 use crate::placement::Host;
-use crate::request::{DEFAULT_WEIGHT, Memory, PerGpu, Request, bad_value, foreign};
+use crate::request::{DEFAULT_WEIGHT, LONGEST_NAME, Memory, PerGpu, Request, bad_value, foreign};
 use crate::slice::{self, Container, GpuSlice, Member, OwnLimits, Slice, lesser};
 use crate::system::{Moment, Process, random_key};
+use crate::text::excerpt;
 use crate::units::{Bytes, Percent, Uuid};
 use crate::{Error, Result};
 
@@ -39,13 +40,19 @@ impl<'a> Applicant<'a> {
             let cure = format!("write an absolute path in the container, of at most {MAX_LOG_PATH} bytes");
             return Err(bad_value(FILE, path, &cure));
         }
+        let pod = Pod::from_annotations(&spec.annotations);
+        let pods = pod.iter().chain(role.demands().iter().filter_map(|demand| demand.pod.as_ref()));
+        if let Some(name) = pods.flat_map(Pod::names).chain([&container.id]).find(|name| name.len() > LONGEST_NAME) {
+            let name = excerpt(name);
+            return Err(Error::Refused(format!("the name {name} is longer than {LONGEST_NAME} bytes; shorten it")));
+        }
         Ok(Self {
             container,
             role,
             engine,
             holder,
             arrived: Moment::now(),
-            pod: Pod::from_annotations(&spec.annotations),
+            pod,
             log_level: level.transpose()?.or_else(|| foreign::log_level(&spec.variables)),
             log_file: variable(FILE).cloned(),
         })

@@ -50,6 +50,11 @@ impl Pod {
         })
     }
 
+    /// All that its annotations named.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.sandbox_id, &self.namespace, &self.name, &self.uid].into_iter().chain(&self.container)
+    }
+
     /// `namespace/name`, or `namespace/name/container`.
     pub fn path(&self) -> String {
         let container = self.container.iter().map(String::as_str);

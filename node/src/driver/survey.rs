@@ -155,7 +155,9 @@ fn outside_memory(config: &Config, nvml: &Nvml, inventory: &Inventory) -> Result
         let Some(usage) = reader.usage(&slice) else { continue };
         for (gpu, usage_here) in slice.gpus.iter().zip(usage.gpus) {
             let overhead = OVERHEAD.scaled(usage.processes.len() as u64, 1);
-            let covered = gpu.memory.map(|limit| limit.min(Bytes(usage_here.used_bytes)) + overhead);
+            // The count of processes is the tenant's word, and each true one has paid many times its overhead.
+            let covered = |limit: Bytes| limit.min(Bytes(usage_here.used_bytes)) + overhead.min(limit.scaled(1, 16));
+            let covered = gpu.memory.map(covered);
             let sum = inside.entry(gpu.uuid).or_default();
             *sum = *sum + covered.unwrap_or_default();
         }

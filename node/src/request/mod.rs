@@ -21,6 +21,10 @@ pub const KEYS: [&str; 7] = ["memory", "compute", "weight", "priority", "devices
 pub const DEFAULT_WEIGHT: u32 = 100;
 /// The longest value of a key, in bytes.
 pub const LONGEST_VALUE: usize = 4096;
+/// The longest name of a container, a pod or its namespace, in bytes. Each command reads every record, which has them.
+pub const LONGEST_NAME: usize = 1024;
+/// The most containers of one pod with a slice of their own. One with no memory limit would cost its author nothing.
+pub const MOST_NAMED: usize = 64;
 
 /// Annotations or variables, by name.
 pub type Names = BTreeMap<String, String>;
@@ -77,6 +81,11 @@ impl Request {
                 Some((_, "")) => return Err(bad_value(name, text, "write a container's name after the dot")),
                 Some((key, container)) => named.entry(container.into()).or_default().set(key, name, text)?,
                 None => common.set(key, name, text)?,
+            }
+            if named.len() > MOST_NAMED {
+                let cure =
+                    format!("at most {MOST_NAMED} containers of a pod have a slice of their own; let some share");
+                return Err(bad_value(name, text, &cure));
             }
         }
         Ok((common, named))

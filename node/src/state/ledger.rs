@@ -9,6 +9,7 @@
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
+use std::io::{BufRead, BufReader};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
 use rustix::io::Errno;
 
+use super::budget::Budget;
 use super::{Store, disk};
 use crate::slice::Slice;
 use crate::system::Cgroup;
@@ -142,12 +144,15 @@ impl<'a> Reader<'a> {
 
     /// What the slice says that it uses. `None` if it has no ledger yet, or has ruined it.
     pub fn usage(&self, slice: &Slice) -> Option<Usage> {
-        ledger::read(&OpenLedger { file: open_to_read(&find(self.store, slice)?)?, lock_starts: &self.lock_starts })
+        let file = open_to_read(&find(self.store, slice)?)?;
+        let open = OpenLedger { file, budget: Budget::default(), lock_starts: &self.lock_starts };
+        ledger::read(&open).filter(|_| !open.budget.is_spent())
     }
 }
 
 struct OpenLedger<'a> {
     file: File,
+    budget: Budget,
     lock_starts: &'a OnceCell<HashSet<u64>>,
 }
 
@@ -161,19 +166,24 @@ impl Source for OpenLedger<'_> {
         const WRITE: libc::c_short = 1;
         const UNLOCKED: libc::c_short = 2;
         let mut lock = libc::flock { l_type: WRITE, l_whence: 0, l_start: offset.cast_signed(), l_len: 1, l_pid: 0 };
-        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && lock.l_type != UNLOCKED
+        self.budget.allows_a_step()
+            && fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
+            && lock.l_type != UNLOCKED
     }
 
     fn is_exported(&self, token: u64) -> bool {
-        // Lines such as `3: OFDLCK ADVISORY READ -1 00:05:12 START END`.
-        let read = || {
-            let locks = fs::read_to_string("/proc/locks").unwrap_or_default();
-            let locks = locks.lines().filter(|line| line.contains("OFDLCK") && !line.contains("->"));
-            locks
-                .filter_map(|line| line.split_ascii_whitespace().nth_back(1)?.parse().ok())
-                .map(ledger::token_of)
-                .collect()
-        };
-        self.lock_starts.get_or_init(read).contains(&token)
+        let list = || self.budget.excusing(lock_starts);
+        !self.budget.is_spent() && self.lock_starts.get_or_init(list).contains(&token)
     }
+}
+
+/// The tokens of the host's OFD locks, from lines such as `3: OFDLCK ADVISORY READ -1 00:05:12 START END`.
+fn lock_starts() -> HashSet<u64> {
+    let budget = Budget::default();
+    let lines = File::open("/proc/locks").into_iter().flat_map(|file| BufReader::new(file).lines());
+    (lines.map_while(std::io::Result::ok).take_while(|_| budget.allows_a_step()))
+        .filter(|line| line.contains("OFDLCK") && !line.contains("->"))
+        .filter_map(|line| line.split_ascii_whitespace().nth_back(1)?.parse().ok())
+        .map(ledger::token_of)
+        .collect()
 }

@@ -15,6 +15,7 @@
 //!
 //! Writers take one lock, on the folder itself. Readers take none, since a record is replaced in one step.
 
+mod budget;
 pub mod disk;
 pub mod ledger;
 mod policy;
@@ -125,7 +126,7 @@ fn read_record(folder: &Path) -> Result<Option<Slice>> {
             path.display(),
             slice::VERSION
         ))),
-        _ => Ok(slice.filter(|slice| folder.file_name() == Some(slice.key.as_ref()))),
+        _ => Ok(slice.filter(|slice| slice.is_sound() && folder.file_name() == Some(slice.key.as_ref()))),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::num::NonZeroUsize;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use gpuslice_region::{Policy, policy_file};
@@ -16,7 +16,11 @@ use crate::{Context, Result};
 /// Makes the file hold `policy`. A new file would not reach a container that is `in_use`, so then it must exist.
 pub fn publish(path: &Path, policy: &Policy, in_use: bool) -> Result<()> {
     let describe = || format!("cannot publish the policy {}", path.display());
-    match OpenOptions::new().read(true).write(true).open(path) {
+    // A container's root owns the file too, and could hold a lease on it. The caller has the lock of the whole host.
+    match OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            Err("a process of the container holds a lease on it; end that process").context(describe)
+        }
         Err(error) if error.kind() == ErrorKind::NotFound && !in_use => {
             disk::write(path, &policy_file::create(policy).context(describe)?, 0o644)
         }
