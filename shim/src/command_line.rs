@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 /// runc's and crun's.
-const VERBS: [&str; 19] = [
+const VERBS: [&str; 20] = [
     "checkpoint",
     "create",
     "delete",
@@ -16,6 +16,7 @@ const VERBS: [&str; 19] = [
     "init",
     "kill",
     "list",
+    "mounts",
     "pause",
     "ps",
     "restore",
@@ -78,7 +79,7 @@ impl CommandLine {
             let Some(argument) = rest.next() else { return line };
             match flag(argument, &GLOBAL_FLAGS_WITH_VALUE, &mut rest) {
                 Some(("root", value)) => line.root = value.map(PathBuf::from),
-                Some(("log", value)) => line.log = value.map(PathBuf::from),
+                Some(("log", value)) => line.log = value.and_then(log_file),
                 Some(("log-format", value)) => line.json_log = value == Some("json".as_ref()),
                 // Any other word is the value of a flag that is newer than this list, and must not hide a `create`.
                 None if VERBS.iter().any(|verb| argument == *verb) => break argument,
@@ -115,6 +116,13 @@ impl CommandLine {
     }
 }
 
+/// crun also takes `file:PATH`, and two kinds of log that are no files.
+fn log_file(value: &OsStr) -> Option<PathBuf> {
+    let text = value.as_bytes();
+    let is_file = !text.starts_with(b"journald:") && !text.starts_with(b"syslog:");
+    is_file.then(|| OsStr::from_bytes(text.strip_prefix(b"file:").unwrap_or(text)).into())
+}
+
 /// Reads `-name`, `--name`, `--name=value`, or `--name value` if the flag is one that takes a value.
 fn flag<'a>(
     argument: &'a OsStr,
@@ -145,6 +153,12 @@ mod tests {
         let line = parse("--root /r --log /l --log-format json --systemd-cgroup create --bundle /b --pid-file /p one");
         let (root, log) = (Some("/r".into()), Some("/l".into()));
         assert_eq!(line, CommandLine { root, log, json_log: true, verb: create("one", "/b") });
+    }
+
+    #[test]
+    fn only_a_log_that_is_a_file_is_written_to() {
+        assert_eq!(parse("--log=file:/l create x").log, Some("/l".into()));
+        assert_eq!(parse("--log journald:x create x").log, None);
     }
 
     #[test]

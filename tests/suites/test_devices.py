@@ -1,8 +1,10 @@
 """Limits and figures follow the card, whatever number it goes by."""
 
+import os
+
 import pytest
 
-from harness import SLACK, GiB
+from harness import SLACK, GiB, oci
 
 pytestmark = pytest.mark.simulated("it needs several cards, or a card with a fault")
 
@@ -97,3 +99,14 @@ def test_a_missing_uvm_node_is_explained(new_machine):
     message = new_machine("--no-uvm").refusal(memory="2Gi")
 
     assert "nvidia-uvm" in message and "modprobe" in message
+
+
+def test_the_nodes_are_linked_by_number_so_that_systemd_keeps_their_rules(machine):
+    nodes = oci.driver_root(machine) / "dev"
+    (nodes / "char").mkdir()
+
+    machine.run(memory="2Gi").do("status")
+
+    links = {link.name: link.stat().st_rdev for link in (nodes / "char").iterdir()}
+    assert (nodes / "nvidiactl").stat().st_rdev in links.values() and len(links) >= 3
+    assert all(name == f"{os.major(device)}:{os.minor(device)}" for name, device in links.items())

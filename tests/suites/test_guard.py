@@ -135,3 +135,10 @@ def test_a_guard_that_is_off_claims_nothing(machine):
     assert daemon.value("slice_over_limit") is None
     assert verdicts(machine) == []
     carries_on(rogue)
+
+
+@pytest.mark.simulated("it needs an old driver")
+def test_it_says_so_where_nvml_lists_processes_in_another_layout(new_machine):
+    status, text = Daemon(new_machine("--driver-version", "535.86.05")).get("/healthz")
+
+    assert status == 503 and "535.104" in text

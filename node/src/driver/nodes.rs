@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -39,7 +39,16 @@ pub fn needed(location: &Location, cards: &[&Card]) -> Result<Vec<DeviceNode>> {
             || format!("{} is missing; run `{cure}` as root to make it", location.nodes.join(&name).display());
         find(location, &name).ok_or_else(|| Error::Host(missing()))
     });
-    required.chain(find(location, UVM_TOOLS).map(Ok)).collect()
+    let nodes = required.chain(find(location, UVM_TOOLS).map(Ok)).collect::<Result<Vec<_>>>()?;
+    nodes.iter().for_each(|node| link_by_number(location, node));
+    Ok(nodes)
+}
+
+/// runc 1.1.3 to 1.1.6, and any runc under systemd before 240, tell systemd only of nodes that `/dev/char` has. The
+/// container would lose the others at `systemctl daemon-reload`, and udev makes no links for NVIDIA's.
+fn link_by_number(location: &Location, node: &DeviceNode) {
+    // This fails where the link is there already, and where there is no udev.
+    let _ = symlink(&node.host_path, location.nodes.join(format!("char/{}:{}", node.major, node.minor)));
 }
 
 fn find(location: &Location, name: &str) -> Option<DeviceNode> {

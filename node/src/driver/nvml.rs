@@ -11,7 +11,7 @@ use nvml_wrapper::error::NvmlError;
 use super::files::{Location, NVML};
 use super::inventory::Card;
 use crate::units::{Bytes, HostPid, NvmlIndex, Uuid};
-use crate::{Context, Result};
+use crate::{Context, Error, Result};
 
 /// How far back utilisation looks.
 const RECENT: Duration = Duration::from_secs(3);
@@ -30,6 +30,18 @@ impl Nvml {
 
     pub fn driver_version(&self) -> Result<String> {
         self.0.sys_driver_version().context(|| "NVML does not give the driver's version")
+    }
+
+    /// Refuses a library whose list of processes would be misread, and would overrun our buffer.
+    pub fn check_process_list(&self) -> Result<()> {
+        let version = self.driver_version()?;
+        if has_odd_process_list(&version) {
+            return Err(Error::Host(format!(
+                "NVML of driver {version} lists processes in a layout of its own, which the guard cannot read; install \
+                 535.104 or later, or set guard = \"off\" in the config file"
+            )));
+        }
+        Ok(())
     }
 
     /// The cards that answer. One that has fallen off the bus, or is hidden from us, does not stop the others.
@@ -94,4 +106,10 @@ impl Nvml {
         }
         Some(shares)
     }
+}
+
+/// The first releases of 535 made each entry 8 bytes longer under the same symbol, and 535.98 dropped the symbol.
+fn has_odd_process_list(version: &str) -> bool {
+    let minor = version.strip_prefix("535.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    minor.is_some_and(|minor| minor < 104)
 }

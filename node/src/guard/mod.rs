@@ -120,6 +120,7 @@ impl<'a> Guard<'a> {
         if self.config.guard == Action::Off {
             return Ok(());
         }
+        nvml.check_process_list()?;
         let (mut readings, mut outcome) = (Vec::new(), Ok(()));
         let steady = if self.steady_looks.is_multiple_of(LIST_EVERY) { &[][..] } else { &self.last_readings };
         for card in cards.iter().filter(|card| card.unusable.is_none()) {
