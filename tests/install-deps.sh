@@ -76,6 +76,7 @@ if [[ $target == test ]]; then
     need openssl
     need patch
     need tmux
+    need strace
 fi
 if [[ $target == dist || $target == test ]]; then
     # The engines and an old glibc are unpacked from Debian's archive, also on Ubuntu.
