@@ -34,7 +34,7 @@ def carries_on(workload):
 
 
 def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_on(machine, record_property):
-    """The neighbour's two processes share a block, so that NVML's figures for it add up to more than its limit."""
+    """The neighbour's two processes share a block, which would pass its limit if it were counted for each."""
     machine.configure(guard="kill")
     daemon = Daemon(machine)
     card = machine.cards[0]
@@ -48,7 +48,6 @@ def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_
     neighbours = {process["host_pid"] for process in machine.slice(neighbour.id)["processes"]}
     added_up = sum(each["used"] for each in machine.nvml()[card.index]["processes"] if each["pid"] in neighbours)
     record_property("neighbour_added_up_mib", added_up / MiB)
-    assert added_up > 3584 * MiB
 
     pid = host_pid(rogue)
     watched = os.pidfd_open(pid)

@@ -23,7 +23,8 @@ SEATS = 8
 LIMITS = [size * MiB for size in (1536, 2048, 3072, 4096)]
 CAPS = [10, 20, 35, 50, 100]
 BLOCKS = [size * MiB for size in (64, 128, 256)]
-ROUTES = ["alloc", "pitch", "default-pool", "pool", "vmm", "vmm-released", "array", "mipmap", "graph", "exported"]
+POOLS = ["default-pool", "pool", "graph"]
+ROUTES = ["alloc", "pitch", "vmm", "vmm-released", "array", "mipmap", "exported", *POOLS]
 # What CUDA makes of a refused managed allocation: see docs/driver.md.
 UNKNOWN = 999
 # How long a killed process's memory may take to leave the card, in seconds.
@@ -44,7 +45,7 @@ class Tenant:
 
     def __init__(self, soak, dice, is_torch):
         self.soak, self.machine, self.dice, self.is_torch = soak, soak.machine, dice, is_torch
-        self.limit = dice.choice(LIMITS)
+        self.limit = self.first_limit = dice.choice(LIMITS)
         self.allowances = [Allowance(self.limit, time.monotonic())]
         self.held = 0
         self.pid = None
@@ -74,7 +75,9 @@ class Tenant:
         reply = self.session.attempt("fill", route, size, most)
         self.held += reply["blocks"] * size
         self.soak.count("blocks", reply["blocks"])
-        assert not reply["blocks"] or self.held <= self.limit, f"{route}: {self.held} bytes within {self.limit}"
+        # After a shrink, a pool can still hand out what it reserved under the earlier limit.
+        allowed = self.allowances[-1].size if route in POOLS else self.limit
+        assert not reply["blocks"] or self.held <= allowed, f"{route}: {self.held} bytes within {allowed}"
         if reply["error"]:
             room = self.limit - self.machine.charged(self.session)
             is_refusal = reply["error"] == OUT_OF_MEMORY or (route, reply["error"]) == ("managed", UNKNOWN)
@@ -123,7 +126,8 @@ class Tenant:
 
     def update(self):
         self.begin_work()
-        self.limit = self.dice.choice(LIMITS)
+        # libcuda gives a pool addresses for twice the total that it saw at cuInit: see docs/driver.md.
+        self.limit = self.dice.choice([limit for limit in LIMITS if limit <= 2 * self.first_limit])
         self.allow(max(self.limit, self.allowances[-1].size))
         change = ["--memory", f"{self.limit >> 20}Mi", "--compute", self.dice.choice(CAPS)]
         self.machine.gpuslice("update", self.session.id, *change)

@@ -1,8 +1,9 @@
 //! Whether a slice is over its limit on a card. Pure.
 //!
-//! NVML's figures cannot simply be added up: memory that processes share shows in the figure of each. The card's own
-//! total counts it once, but also holds what is in nobody's figure, such as managed memory. And the ledger is the
-//! tenant's own word. So the sum only raises a suspicion, and a process is blamed only where sharing cannot explain it.
+//! NVML's figures are not simply added up. The kernel driver reports shared memory for each process that holds it, and
+//! NVML does not promise to count it once, although that of driver 580 does. The card's own total counts it once, but
+//! also holds what is in nobody's figure, such as managed memory. And the ledger is the tenant's own word. So the sum
+//! only raises a suspicion, and a process is blamed only where sharing cannot explain it.
 
 use crate::units::{Bytes, HostPid};
 

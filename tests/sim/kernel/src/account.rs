@@ -137,7 +137,8 @@ impl Machine {
         self.processes().map(|slot| own(&slot.cards[card.index])).chain(shared).sum()
     }
 
-    /// NVML's figure for a process: all that it has a handle to, shared or not.
+    /// NVML's figure for a process: all that it has a handle to, shared or not. That is the harder case for the
+    /// guard: driver 580's NVML counts shared memory for one holder only.
     pub fn used_by(&self, slot: &Slot, card: &Card) -> u64 {
         let shared = self.shared().filter(|memory| memory.card() == card.index && memory.is_held_by(slot.ticket()));
         slot.cards[card.index].private.load(SeqCst) + shared.map(|memory| memory.bytes()).sum::<u64>()
