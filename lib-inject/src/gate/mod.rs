@@ -26,6 +26,8 @@ use context::Context;
 pub use context::Place;
 use meter::Meter;
 
+const EVERYONE: u32 = i32::MAX.cast_unsigned();
+
 #[derive(Default)]
 pub struct Gate {
     /// Held while a control is sent, and while a channel is freed.
@@ -96,6 +98,7 @@ impl Gate {
     /// Runs `free` with the contexts open that have any of `names`, and with the gate's thread kept off them.
     pub fn opened_for<E>(
         &self,
+        account: &Account,
         names: impl Iterator<Item = Name>,
         free: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
@@ -105,8 +108,10 @@ impl Gate {
         }
         let mut contexts = self.contexts.lock();
         // All of them: freeing a channel may wait for the card, and nothing can open the others meanwhile.
-        for context in contexts.iter_mut() {
+        for context in contexts.iter_mut().filter(|context| context.closed) {
             let _ = context.open();
+            // The gate's thread then closes what is left as soon as it gets the lock, and not a period later.
+            account.slice.bell().wake(EVERYONE);
         }
         free()?;
         for context in contexts.iter_mut() {
@@ -163,7 +168,7 @@ fn ring_if_turns_change(account: &Account, gpu: usize) {
     let (of_slice, contexts) = (account.slice.gpu(gpu).time_slice_us, account.slice.ledger.contexts(gpu));
     let turn = |contexts| turn::time_slice(of_slice, contexts, false);
     if turn(contexts.saturating_sub(1)) != turn(contexts + 1) {
-        account.slice.bell().wake(i32::MAX.cast_unsigned());
+        account.slice.bell().wake(EVERYONE);
     }
 }
 

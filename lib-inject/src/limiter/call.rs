@@ -144,7 +144,7 @@ impl Call<'_> {
         // First, so that the gate never acts on a channel that is gone, and no channel is freed while it is closed.
         let doomed = self.held.objects.subtree(name);
         let gated = doomed.iter().filter(|(_, kind)| matches!(kind, Kind::Context | Kind::Channel));
-        self.limiter.gate.opened_for(gated.map(|&(name, _)| name), || self.send())?;
+        self.limiter.gate.opened_for(self.account(), gated.map(|&(name, _)| name), || self.send())?;
         self.forget(name);
         Ok(())
     }
