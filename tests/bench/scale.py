@@ -1,4 +1,4 @@
-"""What `ps`, a scrape and `serve` cost on a host with many slices.
+"""What `ps`, a scrape, `serve`, a start and an update cost on a host with many slices.
 
 Each slice is a real container, whose one process has a context and a block. No real card holds that many contexts.
 """
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
@@ -24,11 +25,13 @@ BATCH = 50
 ROUNDS = 15
 SCRAPE_EVERY_SECONDS, WATCHED_SECONDS = 15, 30
 # Each figure's unit, and the most that it may be with `FEW` slices.
-TARGETS = {
+TARGETS: dict[str, tuple[str, int | None]] = {
     "`ps`": ("ms", 50),
     "a scrape": ("ms", 50),
     "`serve`, CPU": ("% of a core", 1),
     "`serve`, memory": ("MiB", 30),
+    "one more container's whole life": ("ms", None),
+    "`update`": ("ms", None),
 }
 MOST_GROWTH = 12
 
@@ -113,7 +116,18 @@ def measure(machine: Machine, slices: int) -> list[float]:
     share = 100 * (time.clock_gettime(clock) - cpu) / (time.monotonic() - began)
     peak_kib = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     daemon.process.terminate()
-    return [*(median(times) for times in zip(*rounds, strict=True)), share, int(peak_kib) / 1024]
+    return [*(median(times) for times in zip(*rounds, strict=True)), share, int(peak_kib) / 1024, *changes(machine)]
+
+
+def changes(machine: Machine) -> list[float]:
+    """Each of these reads every record, and looks at every policy."""
+    newcomer, first = machine.bundle(memory="1Gi"), machine.json("ps")[0]["id"]
+    newcomer.add_program("true")
+    caps = cycle((10, 20))
+    works = (lambda: newcomer.run("true"), lambda: machine.gpuslice("update", first, "--compute", next(caps)))
+    medians = [median(milliseconds(work) for _ in range(ROUNDS)) for work in works]
+    machine.gpuslice("update", first, "--compute", 100)
+    return medians
 
 
 def slices(stage: Stage) -> Iterator[Row]:
@@ -124,7 +138,10 @@ def slices(stage: Stage) -> Iterator[Row]:
         crowd.grow_to(FEW)
         few = measure(machine, FEW)
         for (what, (unit, most)), figure in zip(TARGETS.items(), few, strict=True):
-            yield Row(f"{what}, {FEW} slices", unit, figure, target=f"under {most}", met=figure < most)
+            row = Row(f"{what}, {FEW} slices", unit, figure)
+            if most:
+                row.target, row.met = f"under {most}", figure < most
+            yield row
 
         crowd.grow_to(MANY)
         for (what, (unit, _)), figure, before in zip(TARGETS.items(), measure(machine, MANY), few, strict=True):
