@@ -42,8 +42,8 @@ def test_a_request_with_no_memory_gets_a_gpu_and_reserves_none(machine, key):
     [
         ("memory", "3000", ["gpuslice.dev/memory=3000", "3000Mi"]),
         ("memory", "1,5Gi", ["gpuslice.dev/memory=1,5Gi", "point"]),
-        ("memory", "9Ti", ["memory=9 TiB", "or less"]),
-        ("memory", "64Mi", ["memory=64 MiB", "context"]),
+        ("memory", "9Ti", ["memory=9Ti", "or less"]),
+        ("memory", "64Mi", ["memory=64Mi", "context"]),
         ("compute", "0.25", ["gpuslice.dev/compute=0.25", "25"]),
         ("memroy", "4Gi", ["gpuslice.dev/memroy=4Gi", "memory"]),
         ("memory.app", "4Gi", ["app", "no pod"]),

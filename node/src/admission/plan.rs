@@ -183,6 +183,7 @@ fn tightened(demand: &Demand, host: &Host) -> Result<Request> {
             Some(lesser(asked, own_memory(demand, position, card.memory)).map_or(Memory::Unlimited, Memory::Size))
         });
         request.memory = Some(PerGpu { listed: limits.collect(), rest: None });
+        request.memory_as_written = None;
     }
     Ok(request)
 }

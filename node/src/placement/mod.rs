@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::driver::{Card, Inventory};
 use crate::request::{Devices, Request};
 use crate::slice::{GpuSlice, Slice};
+use crate::text::excerpt;
 use crate::units::{Bytes, Uuid};
 use crate::{Error, Result};
 
@@ -133,17 +134,21 @@ impl<'a> Host<'a> {
         let memory = request.memory_at(position).and_then(|memory| memory.on(card.memory));
         let most = self.config.max_request.request.memory_at(0).and_then(|most| most.on(card.memory));
         let usable = card.memory - rules.headroom;
+        let asked = |memory: Bytes| match &request.memory_as_written {
+            Some(text) => format!("memory={}: {memory}", excerpt(text)),
+            None => format!("memory={memory}"),
+        };
         let fault = match (&card.unusable, memory, most) {
             (Some(why), ..) => format!("GPU {index} ({}) cannot be sliced: {why}; use another GPU", card.name),
             (_, None, Some(most)) => format!("this host's max_request asks for a limit; write memory={most} or less"),
             (_, Some(memory), Some(most)) if memory > most => {
-                format!("memory={memory} is above this host's max_request; write {most} or less")
+                format!("{} is above this host's max_request; write {most} or less", asked(memory))
             }
             (_, Some(memory), _) if memory > usable => {
-                format!("memory={memory} is more than GPU {index} has; write {usable} or less")
+                format!("{} is more than GPU {index} has; write {usable} or less", asked(memory))
             }
             (_, Some(memory), _) if memory < rules.min_memory => {
-                format!("memory={memory} is too small to hold a CUDA context; write {} or more", rules.min_memory)
+                format!("{} is too small to hold a CUDA context; write {} or more", asked(memory), rules.min_memory)
             }
             _ => {
                 return Ok(GpuSlice {

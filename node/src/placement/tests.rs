@@ -47,9 +47,10 @@ fn no_room_gives_each_cards_free_figure() {
 #[test]
 fn what_no_wait_could_grant_is_refused_outright() {
     for (keys, cure) in [
-        ("memory=25Gi", "write 24 GiB or less"),
+        ("memory=25g", "memory=25g: 25 GiB is more than GPU 1 has; write 24 GiB or less"),
         ("memory=20Gi count=2", "write 16 GiB or less"),
         ("memory=100Mi", "write 512 MiB or more"),
+        ("memory=1%", "memory=1%: 245.7 MiB is too small"),
         ("count=3", "write 2 or less"),
         ("devices=2", "no GPU of this host"),
         ("devices=GPU-a", "more than one"),

@@ -32,6 +32,8 @@ pub type Names = BTreeMap<String, String>;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Request {
     pub memory: Option<PerGpu<Memory>>,
+    /// The text that `memory` was read from, for a refusal that only the cards can bring.
+    pub memory_as_written: Option<String>,
     pub compute: Option<PerGpu<Percent>>,
     /// The cap applies only while the card has another slice, which is what HAMi means by one.
     pub cap_only_when_shared: bool,
@@ -47,7 +49,10 @@ impl Request {
     pub fn set(&mut self, key: &str, name: &str, text: &str) -> Result<()> {
         let parsed = match key {
             _ if text.len() > LONGEST_VALUE => Err(format!("a value has at most {LONGEST_VALUE} bytes")),
-            "memory" => PerGpu::parse(text, str::parse).map(|memory| self.memory = Some(memory)),
+            "memory" => PerGpu::parse(text, str::parse).map(|memory| {
+                self.memory = Some(memory);
+                self.memory_as_written = Some(text.trim().into());
+            }),
             "compute" => PerGpu::parse(text, value::compute).map(|compute| self.compute = Some(compute)),
             "weight" => value::weight(text).map(|weight| self.weight = Some(weight)),
             "priority" => text.parse().map(|priority| self.priority = Some(priority)),
@@ -108,6 +113,7 @@ impl Request {
         let (devices, count) = (cards.devices.clone(), cards.count);
         Self {
             cap_only_when_shared: if self.compute.is_some() { &self } else { weaker }.cap_only_when_shared,
+            memory_as_written: if self.memory.is_some() { &self } else { weaker }.memory_as_written.clone(),
             memory: self.memory.or_else(|| weaker.memory.clone()),
             compute: self.compute.or_else(|| weaker.compute.clone()),
             weight: self.weight.or(weaker.weight),

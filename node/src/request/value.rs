@@ -58,7 +58,7 @@ pub fn size(text: &str) -> Result<Bytes, String> {
     let (digits, scale) = decimal(number).ok_or(CURE)?;
     let shift = match unit.to_ascii_lowercase().as_str() {
         "" if digits == 0 => 0,
-        "" => return Err(format!("{number} has no unit; write {number}Mi or {number}Gi, or {number}b for bytes")),
+        "" => return Err(format!("{number} has no unit; {}", likely_unit(number, digits / scale))),
         "b" => 0,
         "k" | "kb" | "ki" | "kib" => 10,
         "m" | "mb" | "mi" | "mib" => 20,
@@ -67,6 +67,15 @@ pub fn size(text: &str) -> Result<Bytes, String> {
         _ => return Err(CURE.into()),
     };
     Ok(Bytes(digits).scaled(1 << shift, scale))
+}
+
+/// What a bare number can have meant, by how large it is.
+fn likely_unit(number: &str, whole: u64) -> String {
+    match whole {
+        ..1024 => format!("write {number}Gi or {number}Mi, or {number}% for a share of the card"),
+        1024..1_000_000 => format!("write {number}Mi, or {number}b for bytes"),
+        _ => format!("write {number}b for bytes, which is {}", Bytes(whole)),
+    }
 }
 
 /// A compute cap. 100 is none.
@@ -167,7 +176,14 @@ impl<T: Copy> PerGpu<T> {
             return Err(format!("a slice has at most {MAX_GPUS} GPUs"));
         }
         let listed = text.split(',').map(|text| item(text).map(Some)).collect::<Result<_, _>>();
-        let hint = |why| format!("a comma parts the values of several GPUs, and a fraction takes a point: {why}");
+        let with_point = text.trim().replacen(',', ".", 1);
+        let hint = |why| match item(&with_point) {
+            Ok(_) => format!(
+                "a comma parts the values of several GPUs, and a fraction takes a point: write {}, or give each a unit",
+                excerpt(&with_point)
+            ),
+            Err(_) => format!("a comma parts the values of several GPUs, and one of them is wrong: {why}"),
+        };
         Ok(Self { listed: listed.map_err(hint)?, rest: None })
     }
 }
