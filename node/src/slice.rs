@@ -160,7 +160,7 @@ impl Slice {
     }
 
     /// `memory 2 GiB -> 4 GiB on GPU 0, weight 100 -> 200`
-    pub fn changes_since(&self, before: &Self) -> String {
+    pub fn changes_since(&self, before: &Self) -> Option<String> {
         let memory = |gpu: &GpuSlice| gpu.memory.map_or("no limit".into(), |memory| memory.to_string());
         let compute = |gpu: &GpuSlice| gpu.compute.map_or("no cap".into(), |cap| format!("{cap}%"));
         let mut changes = Vec::new();
@@ -181,7 +181,7 @@ impl Slice {
         if before.priority != self.priority {
             changes.push(format!("priority {} -> {}", before.priority, self.priority));
         }
-        if changes.is_empty() { "no change".into() } else { changes.join(", ") }
+        (!changes.is_empty()).then(|| changes.join(", "))
     }
 }
 

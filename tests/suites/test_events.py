@@ -18,6 +18,7 @@ def test_a_slices_life_is_told_in_order(machine):
     tenant = machine.run(memory="2Gi").with_context()
     assert not tenant.can_take(3 * GiB)
     machine.gpuslice("update", tenant.id, "--memory", "4Gi")
+    assert "no change" in machine.gpuslice("update", tenant.id, "--memory", "4Gi").stdout
     machine.gpuslice("update", tenant.id, "--memory", "400Gi", check=False)
     assert not tenant.can_take(5 * GiB)
     tenant.end()

@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         output::json(&status)?;
     } else {
         let name = output::slice_name(&after.id, after.pod.as_ref());
-        output::line(&format!("{name}: {}", after.changes_since(&before)))?;
+        output::line(&format!("{name}: {}", after.changes_since(&before).as_deref().unwrap_or("no change")))?;
     }
     for warning in warnings(&status) {
         eprintln!("gpuslice: {}", printable(&warning));

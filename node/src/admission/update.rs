@@ -34,8 +34,10 @@ pub fn update(config: &Config, name: &str, change: &Request) -> Result<Updated> 
         // Refusals so far were under the old limit, and their event comes first.
         events::note_refusals(transaction.store, [&before]);
         transaction.save(after.clone())?;
-        Event::of(&after, Kind::Changed, &after.changes_since(&before)).record(config);
-        log!(Info, "changed {}: {}", after.id, after.summary());
+        if let Some(changes) = after.changes_since(&before) {
+            Event::of(&after, Kind::Changed, &changes).record(config);
+            log!(Info, "changed {}: {}", after.id, after.summary());
+        }
         Ok(Updated { before, after })
     })
 }
