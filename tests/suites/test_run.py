@@ -69,6 +69,12 @@ def test_a_program_that_cannot_start_gives_a_shells_status(machine, program, sta
     assert (result.returncode, result.stderr.startswith(f"gpuslice: cannot run {program}")) == (status, True)
 
 
+def test_a_real_time_signal_shows_in_the_status_like_any_other(machine):
+    number = signal.SIGRTMIN + 2
+
+    assert machine.call([*RUN, "sh", "-c", f"kill -{number} $$"], check=False).returncode == 128 + number
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_ends_a_program_that_does_not_handle_it(machine, number):
     session = started(machine, "echo {}; exec sleep 600")

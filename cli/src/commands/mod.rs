@@ -20,6 +20,8 @@ use std::process::ExitCode;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run a program of this host in a slice
+    ///
+    /// With no key of a request, as a flag or as a GPUSLICE_ variable, the program gets no GPU.
     Run(run::Args),
     /// List the GPUs, and what is reserved on each
     Gpus(gpus::Args),

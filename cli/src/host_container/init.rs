@@ -4,18 +4,18 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpid, tcsetpgrp};
 
-use super::NOT_STARTED;
 use super::signals::{self, Passed};
+use super::{NOT_STARTED, shell_status};
 
 /// Where this executable is mounted in the container. Started under that name, it is the init.
 pub const PATH: &str = "/dev/gpuslice-init";
@@ -109,19 +109,23 @@ fn supervise(streams: &str, command: &mut Command) -> Result<u8> {
 /// Reaps all that have ended. Gives the program's status, as a shell would, if it is one of them.
 fn reap(program: Pid, has_terminal: bool) -> Option<u8> {
     loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED)) {
-            Ok(WaitStatus::Exited(pid, code)) if pid == program => return Some(code.to_le_bytes()[0]),
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == program => return Some(128 + signal as u8),
-            // The container's terminal has no shell that could take a suspended program up again.
-            Ok(WaitStatus::Stopped(pid, Signal::SIGTSTP)) if pid == program && has_terminal => {
-                let _ = killpg(program, Signal::SIGCONT);
-            }
-            Ok(WaitStatus::StillAlive) => return None,
-            Ok(_) => {}
-            // It was reaped, but died of a real-time signal, which has no name here.
-            Err(_) if kill(program, None).is_err() => return Some(128),
-            Err(nix::Error::EINVAL) => {}
-            Err(_) => return None,
+        let mut raw = 0;
+        // nix's `waitpid` loses the status of a process that a real-time signal has ended.
+        // SAFETY: the kernel writes one integer.
+        let pid = unsafe { libc::waitpid(-1, &raw mut raw, libc::WNOHANG | libc::WUNTRACED) };
+        if pid <= 0 {
+            return None;
+        }
+        if pid != program.as_raw() {
+            continue;
+        }
+        let status = ExitStatus::from_raw(raw);
+        if let Some(status) = shell_status(status) {
+            return Some(status);
+        }
+        // The container's terminal has no shell that could take a suspended program up again.
+        if has_terminal && status.stopped_signal() == Some(libc::SIGTSTP) {
+            let _ = killpg(program, Signal::SIGCONT);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 
 use super::bundle::Bundle;
 use super::signals::Passed;
-use super::{NOT_STARTED, init};
+use super::{NOT_STARTED, init, shell_status};
 
 /// Ways round a host that was not set up for containers. Each is tried only after the runtime has complained.
 #[derive(Debug, Clone, Copy, Default)]
@@ -103,8 +103,7 @@ impl Launch<'_> {
         }
 
         let complaint = complaint.join().unwrap_or_default();
-        let code = status.code().or(status.signal().map(|signal| 128 + signal));
-        let status = code.and_then(|code| u8::try_from(code).ok()).unwrap_or(NOT_STARTED);
+        let status = shell_status(status).unwrap_or(NOT_STARTED);
         if started {
             return Ok(Outcome::Ended(status));
         }

@@ -10,7 +10,8 @@ mod launch;
 mod signals;
 
 use std::io::{self, IsTerminal};
-use std::process::ExitCode;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
 
 use anyhow::{Result, bail};
 use gpuslice_node::config::Config;
@@ -56,6 +57,11 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
             }
         }
     }
+}
+
+/// How a process ended, as a shell gives it. `None` if it has only stopped.
+fn shell_status(status: ExitStatus) -> Option<u8> {
+    status.code().or(status.signal().map(|signal| 128 + signal))?.try_into().ok()
 }
 
 /// What runc takes in an ID.
