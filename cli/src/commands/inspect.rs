@@ -41,18 +41,7 @@ fn print(Details { slice, pid_map }: &Details) -> anyhow::Result<()> {
     output::line(&format!("Slice {}{pod}: weight {}, priority {}", slice.id, slice.weight, slice.priority))?;
     ps::note(slice).iter().try_for_each(|note| output::line(note))?;
     output::line("")?;
-    let gpus = slice.gpus.iter().map(|gpu| {
-        [
-            gpu.nvml_index.to_string(),
-            gpu.memory_used_bytes.to_string(),
-            or_dash(gpu.memory_limit_bytes),
-            gpu.memory_peak_bytes.to_string(),
-            gpu.refusals.to_string(),
-            or_dash(gpu.utilisation_percent.map(|percent| format!("{percent:.0}%"))),
-            or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
-            format!("{:.1}s", gpu.held_back_seconds),
-        ]
-    });
+    let gpus = slice.gpus.iter().map(ps::figures);
     output::table(["GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD"], gpus)?;
 
     for container in &slice.containers {

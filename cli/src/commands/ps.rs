@@ -52,8 +52,25 @@ fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
     let pairs =
         slice.processes.iter().map(|process| format!("{}:{}", process.container_pid, or_dash(process.host_pid)));
     let more = slice.processes.len().checked_sub(MOST_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
+    let [index, used, limit, peak, refused, busy, cap, held] = figures(gpu);
     [
         output::slice_name(&slice.id, slice.pod.as_ref()),
+        index,
+        used,
+        limit,
+        peak,
+        refused,
+        busy,
+        cap,
+        held,
+        pairs.take(MOST_PIDS).chain(more).collect::<Vec<_>>().join(" "),
+        note(slice).unwrap_or_default(),
+    ]
+}
+
+/// The cells from GPU to HELD.
+pub(super) fn figures(gpu: &GpuStatus) -> [String; 8] {
+    [
         gpu.nvml_index.to_string(),
         gpu.memory_used_bytes.to_string(),
         or_dash(gpu.memory_limit_bytes),
@@ -62,7 +79,5 @@ fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
         or_dash(gpu.utilisation_percent.map(|percent| format!("{percent:.0}%"))),
         or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
         format!("{:.1}s", gpu.held_back_seconds),
-        pairs.take(MOST_PIDS).chain(more).collect::<Vec<_>>().join(" "),
-        note(slice).unwrap_or_default(),
     ]
 }
