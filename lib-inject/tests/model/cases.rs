@@ -73,6 +73,37 @@ fn memory_that_may_lie_anywhere_is_the_hosts_and_needs_no_room() {
 }
 
 #[test]
+fn a_free_of_what_was_never_seen_or_is_already_free_credits_nothing() {
+    let mut slice = Slice::new();
+    let (process, sibling) = (slice.start(), slice.start());
+    let (client, _) = allocate(&process, 10, 1);
+    let freed = allocate(&process, 11, 2);
+    process.must(Request::free(freed));
+    let (other, _) = sibling.device(0, 0);
+
+    process.must(Request::free(freed));
+    process.must(Request::free((client, 99)));
+    process.must(Request::heap((client, 0), wire::HEAP_FREE, 99));
+    sibling.must(Request::free((other, 10)));
+
+    assert_eq!(slice.charged(0), PAGE);
+}
+
+#[test]
+fn memory_whose_free_was_never_seen_is_credited_once_when_its_handle_is_used_again() {
+    let mut slice = Slice::new();
+    let process = slice.start();
+    allocate(&process, 10, 1);
+    let name = allocate(&process, 11, 2);
+    DRIVER.with_borrow_mut(|driver| driver.free(name));
+
+    allocate(&process, 11, 3);
+    assert_eq!(slice.charged(0), 4 * PAGE);
+    process.must(Request::free(name));
+    assert_eq!(slice.charged(0), PAGE);
+}
+
+#[test]
 fn a_block_that_comes_back_too_large_is_freed_or_else_charged() {
     let mut slice = Slice::new();
     let process = slice.start();
