@@ -10,6 +10,7 @@ from typing import Any
 from harness.bundle import Bundle
 from harness.common import BIN, TIMEOUT
 from harness.machine import Machine
+from harness.workload import Workload
 
 
 def set_variables(bundle: Bundle, **variables: object) -> None:
@@ -82,6 +83,11 @@ def logged_errors(bundle: Bundle) -> str:
 def edited(bundle: Bundle) -> dict[str, Any]:
     """The bundle's `config.json` as the next runtime got it."""
     return dict(json.loads((bundle.path / "config.json").read_text()))
+
+
+def is_held_to(workload: Workload, limit: int) -> bool:
+    workload.with_context()
+    return workload.can_take(limit // 4) and not workload.can_take(limit)
 
 
 def limits(machine: Machine) -> list[dict[int, int | None]]:
