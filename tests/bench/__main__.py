@@ -8,11 +8,11 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import caps, containers, overhead, report, scale, sharing
+from bench import caps, containers, overhead, report, scale, sharing, updates
 from bench.results import Results
 from bench.stage import Case, Skipped, Stage
 
-CASES = [*overhead.CASES, *containers.CASES, *caps.CASES, *sharing.CASES, *scale.CASES]
+CASES = [*overhead.CASES, *containers.CASES, *caps.CASES, *sharing.CASES, *updates.CASES, *scale.CASES]
 
 
 class OutOfTime(BaseException):
