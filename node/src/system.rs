@@ -97,6 +97,12 @@ pub fn pid_namespace(pid: HostPid) -> Option<u64> {
     fs::metadata(format!("/proc/{pid}/ns/pid")).ok().map(|namespace| namespace.ino())
 }
 
+/// Whether this process has loaded the limiter.
+pub fn is_in_a_slice() -> bool {
+    let is_limiter = |line: &str| line.rsplit('/').next() == Some(gpuslice_region::LIMITER_FILE);
+    fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.lines().any(is_limiter))
+}
+
 pub fn own_pid_namespace() -> u64 {
     static INODE: LazyLock<u64> = LazyLock::new(|| fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino()));
     *INODE

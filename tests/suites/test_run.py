@@ -62,6 +62,12 @@ def test_etc_is_the_hosts_to_read_and_private_to_write(machine):
     assert (sorted(os.listdir("/etc")), Path("/etc/ld.so.cache").read_bytes()) == before
 
 
+def test_a_command_in_a_slice_does_not_take_the_slice_for_the_card(machine):
+    result = machine.call([*RUN, BIN / "gpuslice", "gpus"], check=False)
+
+    assert (result.returncode, result.stdout) == (1, "") and "run it on the host" in result.stderr
+
+
 @pytest.mark.parametrize(("program", "status"), [("no-such-program", 127), ("/etc/passwd", 126)])
 def test_a_program_that_cannot_start_gives_a_shells_status(machine, program, status):
     result = machine.call([*RUN, program], check=False)

@@ -117,6 +117,11 @@ fn command(config: &Config, lock: File) -> Command {
 }
 
 fn take(config: &Config) -> Result<()> {
+    // `gpuslice run` shares the state folder, so the slice's figures would be kept as the cards'.
+    if system::is_in_a_slice() {
+        let message = "this command runs in a slice, which sees only its own part of the GPUs; run it on the host";
+        return Err(Error::Host(message.into()));
+    }
     let last = read(config);
     let location = Location::find(config, last.as_ref().map(|last| last.inventory.location.libraries.as_path()))?;
     let libcuda = location.library(CUDA)?;
