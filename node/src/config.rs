@@ -127,6 +127,15 @@ impl Config {
         if self.default_request.request.count.is_some() {
             return Err("default_request takes no count, which would take granted GPUs from a container".into());
         }
+        let paths = [
+            ("runtime", self.runtime.as_ref()),
+            ("state_dir", Some(&self.state_dir)),
+            ("driver_root", self.driver_root.as_ref()),
+            ("log_file", self.log_file.as_ref()),
+        ];
+        if let Some((key, _)) = paths.iter().find(|(_, path)| path.is_some_and(|path| path.as_os_str().is_empty())) {
+            return Err(format!("{key} is empty; write a path, or leave the key out for the default"));
+        }
         if let Some(mount) = self.mounts.iter().find(|mount| !mount.destination.is_absolute()) {
             return Err(format!("the destination {} in mounts must be an absolute path", mount.destination.display()));
         }
@@ -174,6 +183,13 @@ mod tests {
     fn a_space_pasted_from_a_web_page_is_named_and_a_level_has_any_case() {
         assert!(parse("state_dir\u{a0}= 'x'").unwrap_err().to_string().contains("no-break"));
         assert_eq!(parse("log_level = 'INFO'").unwrap().log_level, Level::Info);
+    }
+
+    #[test]
+    fn an_empty_path_is_not_taken_for_the_files_own_folder() {
+        for key in ["runtime", "state_dir", "driver_root", "log_file"] {
+            assert!(parse(&format!("{key} = ''")).unwrap_err().to_string().contains(&format!("{key} is empty")));
+        }
     }
 
     #[test]
