@@ -39,8 +39,9 @@ def test_past_the_limit_is_out_of_memory_and_the_program_carries_on(machine, rec
     record_property("charged_mib", machine.charged(tenant) / MiB)
 
     assert peak <= LIMIT + SLACK
-    # By the peak: libcuda frees the old stack before it asks for a larger one.
-    assert peak >= context + 512 * MiB, "it was refused long before the limit"
+    # libcuda frees the old stack before it asks for a larger one, too quickly for a sample to be sure to see it.
+    taken = filled["blocks"] * size if route == "stack" else held - context
+    assert taken >= 512 * MiB, "it was refused long before the limit"
     assert filled.get("error") == OUT_OF_MEMORY or (route, filled.get("error")) == ("managed", UNKNOWN), filled
     tenant.do("free-all")
     tenant.do("trim")
