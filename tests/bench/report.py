@@ -102,7 +102,7 @@ def _plot(shapes: Sequence[Sequence[Row]], hosts: str, file: Path) -> None:
     right.set_yticks(range(len(at_25)), [row.what for row in at_25])
     right.invert_yaxis()
     right.set(title="Under a cap of 25", xlabel="share of the rate alone (%)", xlim=(0, 135), xticks=range(0, 101, 25))
-    right.legend(frameon=False, loc="upper right")
+    right.legend(frameon=False, loc="lower right")
 
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)

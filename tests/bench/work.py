@@ -32,7 +32,7 @@ MEDIUM = Shape("1ms", "1 ms kernels", ("work", "kernels", MILLISECOND, 4))
 LONG = Shape("40ms", "40 ms kernels", ("work", "kernels", 40 * MILLISECOND, 1))
 GRAPH = Shape("graph", "a CUDA graph", ("work", "graph", 100_000, 100))
 RESNET = Shape("resnet", "ResNet-50 training", ("work", "resnet"), "torchvision")
-SMALL_RESNET = Shape("resnet-small", "the same, paced by the CPU", ("work", "resnet-small"), "torchvision")
+SMALL_RESNET = Shape("resnet-small", "ResNet-50, small batches", ("work", "resnet-small"), "torchvision")
 MATMUL = Shape("matmul", "bf16 matrix products", ("work", "matmul"), "torch")
 GPT2 = Shape("gpt2", "GPT-2 decoding", ("work", "gpt2"), "transformers")
 
