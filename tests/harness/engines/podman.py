@@ -11,7 +11,7 @@ from harness.engines.base import Result
 from harness.engines.docker import DockerLike
 from harness.engines.host import Host
 
-_LIBRARIES = ("lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu")
+_LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
 class Podman(DockerLike):
@@ -22,7 +22,7 @@ class Podman(DockerLike):
         self.config = self.folder / "hooks.d/gpuslice.json"
         # conmon starts podman again to clean up, so the libraries' folder cannot come from one process's variables.
         host.path("/etc/ld.so.conf.d/zz-podman.conf").write_text(
-            "".join(f"{self._programs / folder}\n" for folder in _LIBRARIES)
+            "".join(f"{self._programs / folder}\n" for folder in (_LIBRARIES, "lib/x86_64-linux-gnu"))
         )
         host.call(["ldconfig", "-X", "--ignore-aux-cache", "-C", "/etc/ld.so.cache"])
         containers = host.path("/etc/containers")
