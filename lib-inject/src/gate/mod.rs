@@ -95,7 +95,7 @@ impl Gate {
         }
     }
 
-    /// Runs `free` with the contexts open that have any of `names`, and with the gate's thread kept off them.
+    /// Runs `free`. If it ends contexts or channels, `names`, every context is opened first and the gate's thread waits.
     pub fn opened_for<E>(
         &self,
         account: &Account,
@@ -114,6 +114,7 @@ impl Gate {
             account.slice.bell().wake(EVERYONE);
         }
         free()?;
+        // Here and not only in `remove`: between the two, the gate's thread would act on channels that are gone.
         for context in contexts.iter_mut() {
             let group = context.group;
             context.channels.retain(|&channel| !names.contains(&group.sibling(channel)));
