@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use gpuslice_region::ledger::{self, Charge, Ledger, Liveness, Share, ShareId, SlotId, Source};
+use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, Share, ShareId, SlotId, Source};
 use gpuslice_region::{MAX_GPUS, Words};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
@@ -20,6 +20,8 @@ enum Step {
     Charge(u8, u64, u64),
     Credit(u8, u64),
     Export(u8, u8, u64),
+    Hold(u8, u8),
+    Release(u8, u8),
     Held(u64, u64),
     Sweep,
     Peak,
@@ -114,6 +116,11 @@ fuzz_target!(|input: (u64, u8, Vec<Step>)| {
             Step::Export(id, to, bytes) => {
                 let share = Share { charge: charge(bytes), token: bytes, node: 0, origin: 0 };
                 ledger.move_to_share(slot(id), ShareId(to.into()), &share);
+            }
+            Step::Hold(id, share) => ledger.note_holder(ShareId(share.into()), Holder::LastImporter, slot(id)),
+            Step::Release(id, share) => {
+                ledger.forget_holder(ShareId(share.into()), slot(id));
+                assert!(ledger.holders(ShareId(share.into())).all(|holder| holder != slot(id)));
             }
             Step::Held(from, to) => ledger.note_held(gpu, from, to),
             Step::Sweep => ledger.sweep(gpu, &living),

@@ -1,13 +1,16 @@
 //! This process's standing in the ledger: its slot, its charges and the shares that it holds.
 
 mod exports;
+mod living;
 mod shares;
 
 use alloc::collections::BTreeMap;
 use core::mem::ManuallyDrop;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::LogLevel;
-use gpuslice_region::ledger::{Charge, Liveness, MAX_SLOTS, Share, ShareId, SlotId};
+use gpuslice_region::ledger::{Charge, MAX_SLOTS, ShareId, SlotId};
 use linux_raw_sys::general::O_RDWR;
 use syscalls::Errno;
 
@@ -24,6 +27,7 @@ pub struct Account {
     /// The inode of this process's PID namespace, or zero.
     pub pid_namespace: u64,
     locks: Mutex<Locks>,
+    wants_beacon: AtomicBool,
     refusals: Throttle,
 }
 
@@ -38,16 +42,11 @@ struct Locks {
     shares: BTreeMap<ShareId, usize>,
 }
 
-/// Asks the kernel who lives. It shows no description its own locks, so those are known from `locks`.
-struct Living<'a> {
-    ledger: Result<Fd, Errno>,
-    locks: &'a Locks,
-}
-
 impl Account {
     pub fn new(slice: Slice) -> Self {
         let pid_namespace = sys::identity_of(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.inode);
-        Self { slice, pid_namespace, locks: Mutex::default(), refusals: Throttle::default() }
+        let (locks, wants_beacon, refusals) = Default::default();
+        Self { slice, pid_namespace, locks, wants_beacon, refusals }
     }
 
     /// Takes room for an allocation, if the slice has it.
@@ -111,6 +110,7 @@ impl Account {
             match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
                 Ok(()) => {
                     self.slice.ledger.occupy(slot, sys::pid(), self.pid_namespace);
+                    self.wants_beacon.store(slot.0 >= living::FEW, Relaxed);
                     return Ok(*locks.slot.insert(slot));
                 }
                 Err(Errno::EAGAIN | Errno::EACCES) => {}
@@ -139,29 +139,8 @@ impl Account {
         Ok(fd)
     }
 
-    fn living<'a>(&self, locks: &'a mut Locks) -> Living<'a> {
-        Living { ledger: self.ledger_fd(locks), locks }
-    }
-
     fn cannot(&self, what: &str, errno: Errno) -> Refused {
         self.slice.error(format_args!("refused the GPU: cannot {what}: {}", errno.description().unwrap_or("failed")));
         Refused
-    }
-}
-
-impl Living<'_> {
-    fn is_locked(&self, offset: u64) -> bool {
-        self.ledger.and_then(|ledger| ledger.is_locked(offset, 1)).unwrap_or(true)
-    }
-}
-
-impl Liveness for Living<'_> {
-    fn slot_lives(&self, slot: SlotId) -> bool {
-        self.locks.slot == Some(slot) || self.is_locked(slot.lock_offset())
-    }
-
-    fn share_lives(&self, id: ShareId, share: &Share) -> bool {
-        // In this order: an exporter marks its descriptor before it lets go, and an importer renews the share.
-        self.locks.shares.contains_key(&id) || self.is_locked(id.lock_offset()) || exports::is_open(share)
     }
 }

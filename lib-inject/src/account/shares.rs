@@ -1,6 +1,6 @@
 //! Memory that other processes may hold too. It is charged once, for as long as any reference to it lasts.
 
-use gpuslice_region::ledger::{Charge, MAX_SHARES, Share, ShareId};
+use gpuslice_region::ledger::{Charge, Holder, MAX_SHARES, Share, ShareId};
 
 use super::{Account, Locks, Refused, exports};
 use crate::driver::Name;
@@ -26,6 +26,7 @@ impl Account {
         self.slice.ledger.move_to_share(slot, id, &share);
         // Importers hold it beside this process. Should this fail, the exclusive lock still keeps the charge.
         let _ = fd.lock(Lock::Shared, id.lock_offset(), 1);
+        self.slice.ledger.note_holder(id, Holder::Exporter, slot);
         locks.shares.insert(id, 1);
         Ok(id)
     }
@@ -36,6 +37,9 @@ impl Account {
         let locked = self.ledger_fd(&mut locks).and_then(|fd| fd.lock(Lock::Shared, id.lock_offset(), 1));
         locked.map_err(|errno| self.cannot("lock the ledger", errno))?;
         self.slice.ledger.renew_share(id);
+        if let Some(slot) = locks.slot {
+            self.slice.ledger.note_holder(id, Holder::LastImporter, slot);
+        }
         *locks.shares.entry(id).or_default() += 1;
         Ok(())
     }
@@ -47,6 +51,9 @@ impl Account {
             Some(holds @ 2..) => *holds -= 1,
             _ => {
                 locks.shares.remove(&id);
+                if let Some(slot) = locks.slot {
+                    self.slice.ledger.forget_holder(id, slot);
+                }
                 let _ = self.ledger_fd(&mut locks).and_then(|fd| fd.lock(Lock::None, id.lock_offset(), 1));
                 self.slice.ledger.sweep_share(id, &self.living(&mut locks));
             }

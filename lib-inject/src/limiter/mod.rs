@@ -65,7 +65,9 @@ impl Limiter {
             Some((Request::Other, _) | (_, None)) => ioctl.send(self.kernel),
             Some((request, Some(status))) => {
                 let link = Link { kernel: self.kernel, fd: ioctl.fd };
-                Call { limiter: self, held: &mut self.held.lock(), ioctl, link, status }.serve(request)
+                let outcome = Call { limiter: self, held: &mut self.held.lock(), ioctl, link, status }.serve(request);
+                self.account.tend_beacon();
+                outcome
             }
             None if self.account.slice.policy().allow_unknown_requests => ioctl.send(self.kernel),
             None => {

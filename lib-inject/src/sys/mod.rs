@@ -2,6 +2,7 @@
 //!
 //! They are raw, so they touch no `errno`, are no cancellation points, and reach no other interposer.
 
+mod beacon;
 mod file;
 pub mod libc;
 mod mutex;
@@ -14,6 +15,7 @@ use linux_raw_sys::general::{
 };
 use syscalls::{Errno, Sysno, syscall};
 
+pub use beacon::keep_lit;
 pub use file::{Fd, File, Lock, identity_of};
 pub use mutex::Mutex;
 

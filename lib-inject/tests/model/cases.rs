@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use crate::driver::{DRIVER, Mood, NO_MEMORY, Name};
+use crate::driver::{DRIVER, Mood, NO_MEMORY, Name, OK};
 use crate::slice::{LIMITS, Process, Slice};
 use crate::wire::{self, Form, Location, PAGE, Request};
 
@@ -144,4 +144,20 @@ fn managed_memory_that_is_mapped_while_a_context_is_made_is_charged_to_its_card(
     process.must(second);
     assert_eq!(is_mapped.recv(), Ok(Ok(PAGE)));
     assert_eq!([slice.charged(0), slice.charged(1)], [PAGE, PAGE]);
+}
+
+#[test]
+fn a_slice_exports_16384_blocks_and_is_refused_one_more() {
+    let mut slice = Slice::with_limits([u64::MAX >> 20; 2]);
+    let process = slice.start();
+    let device = process.device(0, 0);
+    let share = |handle| {
+        process.must(Request::memory(device, handle, Form::Long, Location::Card, PAGE));
+        process.send(Request::share((device.0, handle)))
+    };
+    assert!((100..100 + 16_384).all(|handle| share(handle) == Ok(OK)));
+    assert_eq!((share(10), slice.charged(0)), (Ok(NO_MEMORY), 16_385 * PAGE));
+
+    process.must(Request::free((device.0, 100)));
+    process.must(Request::share((device.0, 10)));
 }

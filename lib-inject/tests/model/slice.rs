@@ -35,9 +35,13 @@ pub struct Process {
 
 impl Slice {
     pub fn new() -> Self {
+        Self::with_limits(LIMITS)
+    }
+
+    pub fn with_limits(limits: [u64; 2]) -> Self {
         DRIVER.set(Driver::default());
         let folder = tempfile::tempdir().unwrap();
-        let gpu = |gpu| GpuPolicy { uuid: wire::uuid(gpu), memory_limit: Some(LIMITS[gpu]), ..GpuPolicy::default() };
+        let gpu = |gpu| GpuPolicy { uuid: wire::uuid(gpu), memory_limit: Some(limits[gpu]), ..GpuPolicy::default() };
         let policy = Policy { gpus: vec![gpu(0), gpu(1)], log_level: LogLevel::Off, ..Policy::default() };
         fs::write(folder.path().join(POLICY_FILE), policy_file::create(&policy).unwrap()).unwrap();
         let ledger = File::create(folder.path().join(LEDGER_FILE)).unwrap();

@@ -30,6 +30,8 @@ pub const SHARE_WORDS: usize = 8;
 pub const SLOT_EPOCH: usize = 0;
 pub const SLOT_PID: usize = 1;
 pub const SLOT_PID_NAMESPACE: usize = 2;
+/// A robust futex in the low half: a thread's ID for as long as that thread lives.
+pub const SLOT_BEACON: usize = 3;
 pub const SLOT_BYTES: usize = 8;
 pub const SLOT_CONTEXTS: usize = SLOT_BYTES + MAX_GPUS;
 
@@ -40,6 +42,8 @@ pub const SHARE_TOKEN: usize = 2;
 pub const SHARE_NODE: usize = 3;
 pub const SHARE_ORIGIN: usize = 4;
 pub const SHARE_OWNER: usize = 5;
+/// One word for each kind of [`Holder`](super::Holder), written as the owner is; zero for nobody.
+pub const SHARE_HOLDERS: core::ops::Range<usize> = 6..8;
 
 /// The words that a slice keeps for each card.
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +89,15 @@ pub const fn share(share: usize) -> usize {
 /// An amount lies in the low 48 bits of its word. The high 16 count the word's owners, so that whoever clears what a
 /// dead owner left cannot clear the next owner's equal amount.
 pub const AMOUNT: u64 = (1 << 48) - 1;
+
+/// Names one life of one slot. It is never zero, since a slot's first epoch is 1.
+pub const fn owner_word(slot: usize, epoch: u64) -> u64 {
+    epoch << 16 | slot as u64
+}
+
+pub const fn slot_of(owner: u64) -> usize {
+    (owner & 0xffff) as usize % MAX_SLOTS
+}
 
 pub const fn with_amount(word: u64, amount: u64) -> u64 {
     word & !AMOUNT | amount & AMOUNT

@@ -6,12 +6,17 @@
 //! however their owner ends. So a killed or stopped process makes nobody wait, and there is no total to go stale:
 //! what is in use is the sum of what lives.
 //!
+//! A slot's beacon and a share's holders only spare questions about those locks. Zero in them says nothing.
+//!
 //! The limiter writes through [`Ledger`]. The host copies through [`read`].
 
 mod account;
+mod gate;
 mod layout;
+mod shares;
 mod usage;
 
-pub use account::{Charge, Ledger, Liveness, Refusal, Share, ShareId, SlotId};
+pub use account::{Charge, Ledger, Liveness, Refusal, SlotId};
 pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
+pub use shares::{Holder, Share, ShareId};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

@@ -4,8 +4,9 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::account::{ShareId, SlotId, owner_word, read_share};
-use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS};
+use super::account::SlotId;
+use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS, owner_word};
+use super::shares::{ShareId, read_share};
 use crate::MAX_GPUS;
 use crate::words::{count, word_at};
 
@@ -72,7 +73,7 @@ pub fn read(source: &impl Source) -> Option<Usage> {
             pid_namespace: word_at(slot, layout::SLOT_PID_NAMESPACE),
             used_bytes: core::array::from_fn(|gpu| word_at(slot, layout::SLOT_BYTES + gpu) & AMOUNT),
         };
-        processes.insert(owner_word(SlotId(index), word_at(slot, layout::SLOT_EPOCH)), process);
+        processes.insert(owner_word(index, word_at(slot, layout::SLOT_EPOCH)), process);
     }
 
     let mut ownerless = [0; MAX_GPUS];
@@ -80,7 +81,9 @@ pub fn read(source: &impl Source) -> Option<Usage> {
     let shares = copy(source, layout::SHARES, shares * layout::SHARE_WORDS);
     for (index, words) in shares.chunks(layout::SHARE_WORDS * 8).enumerate() {
         let Some(share) = read_share(|index| word_at(words, index)) else { continue };
-        if source.is_locked(ShareId(index).lock_offset()) || source.is_exported(share.token) {
+        let named = layout::SHARE_HOLDERS.map(|word| word_at(words, word));
+        let is_held = named.filter(|&holder| holder != 0).any(|holder| processes.contains_key(&holder));
+        if is_held || source.is_locked(ShareId(index).lock_offset()) || source.is_exported(share.token) {
             let owner = processes.get_mut(&word_at(words, layout::SHARE_OWNER));
             owner.map_or(&mut ownerless, |owner| &mut owner.used_bytes)[share.charge.gpu] += share.charge.bytes;
         }

@@ -2,7 +2,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::MAX_GPUS;
-use gpuslice_region::ledger::{self, Charge, GpuUsage, Ledger, Liveness, ProcessUsage, Share, ShareId, SlotId, Source};
+use gpuslice_region::ledger::{
+    self, Charge, GpuUsage, Holder, Ledger, Liveness, ProcessUsage, Share, ShareId, SlotId, Source,
+};
 
 use crate::file;
 
@@ -113,6 +115,39 @@ fn version_1_is_read_as_it_was_released() {
         utilisation: Some(2500),
     };
     assert_eq!(usage.gpus[..2], [GpuUsage::default(), gpu]);
+}
+
+#[test]
+fn beacons_and_holders_lie_where_version_1_has_them() {
+    let words = mapped(&file(WORDS, &VERSION_1));
+    let (ledger, slot, share) = (Ledger::open(&words[..]).unwrap(), SlotId(1), ShareId(2));
+    ledger.beacon(slot).unwrap().store(12, Relaxed);
+    ledger.note_holder(share, Holder::Exporter, slot);
+    ledger.note_holder(share, Holder::LastImporter, slot);
+    assert_eq!([SLOT + 3, SHARE + 6, SHARE + 7].map(|word| words[word].load(Relaxed)), [12, 1 << 16 | 1, 1 << 16 | 1]);
+    assert!(ledger.is_lit(slot) && ledger.holders(share).eq([slot, slot]));
+
+    // What the kernel leaves of a robust futex.
+    words[SLOT + 3].store(1 << 30, Relaxed);
+    assert!(!ledger.is_lit(slot));
+}
+
+#[test]
+fn a_slots_next_owner_inherits_neither_its_beacon_nor_its_holds() {
+    let signs = [(SLOT + 3, 12), (SHARE + 6, 1 << 16 | 1)];
+    let words = mapped(&file(WORDS, &[&VERSION_1[..], &signs].concat()));
+    let ledger = Ledger::open(&words[..]).unwrap();
+    ledger.occupy(SlotId(1), 13, 1);
+    assert!(!ledger.is_lit(SlotId(1)) && ledger.holders(ShareId(2)).next().is_none());
+}
+
+#[test]
+fn the_host_counts_a_share_whose_holder_lives_without_asking_about_its_lock() {
+    for (holder, used) in [(1 << 16 | 1, 1000), (2 << 16 | 1, 700)] {
+        let bytes = file(WORDS, &[&VERSION_1[..], &[(SHARE + 7, holder)]].concat());
+        let usage = ledger::read(&File { bytes, locked: |offset| offset == SLOT as u64 * 8, exported: false }).unwrap();
+        assert_eq!(usage.gpus[1].used_bytes, used);
+    }
 }
 
 #[test]

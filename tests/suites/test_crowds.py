@@ -1,0 +1,69 @@
+"""Past a slice's sixteenth process, each has a beacon that stands in for its lock. The account must not change."""
+
+import mmap
+import signal
+import struct
+
+import pytest
+
+from harness import GiB, MiB, eventually
+
+FIRST_WITH_A_BEACON = 16
+THREAD_ID = (1 << 30) - 1
+
+
+def join(parent, size=2 * MiB):
+    process = parent.spawn()
+    process.do("device", 0)
+    process.take(size, "unmapped")
+    return process
+
+
+def beacon_offset(slot):
+    return 8 * (512 + 40 * slot + 3)
+
+
+def is_lit(ledger, slot):
+    return struct.unpack_from("<Q", ledger, beacon_offset(slot))[0] & THREAD_ID != 0
+
+
+@pytest.fixture
+def parent(machine):
+    """The first of 32 processes in a slice with room for one block of 1 GiB, and not for two."""
+    parent = machine.run(memory="2Gi")
+    parent.do("device", 0)
+    parent.take(2 * MiB, "unmapped")
+    for _ in range(31):
+        join(parent)
+    return parent
+
+
+@pytest.fixture
+def ledger(parent):
+    with open(f"/proc/{parent.host_pid()}/root/dev/gpuslice/ledger", "r+b") as file, mmap.mmap(file.fileno(), 0) as map:
+        yield map
+
+
+def test_a_beacon_goes_out_however_its_process_ends_and_the_room_is_free_at_once(parent, ledger):
+    assert [is_lit(ledger, slot) for slot in range(31)] == [slot >= FIRST_WITH_A_BEACON for slot in range(31)]
+
+    for end in (lambda last: last.kill(), lambda last: last.end(), lambda last: last.do("exec")):
+        last = join(parent, 1 * GiB)
+        slot = eventually(lambda: [slot for slot in (32, 33) if is_lit(ledger, slot)], "its beacon is lit")[0]
+        last.signal(signal.SIGSTOP)
+        assert not parent.can_take(1 * GiB, "unmapped")
+        last.signal(signal.SIGCONT)
+
+        end(last)
+
+        assert not is_lit(ledger, slot)
+        parent.do("free", parent.take(1 * GiB, "unmapped"))
+
+
+def test_a_beacon_that_the_kernel_failed_to_put_out_keeps_no_room_for_good(parent, ledger):
+    join(parent, 1 * GiB).kill()
+
+    struct.pack_into("<Q", ledger, beacon_offset(32), 4321)
+
+    # Each try doubts that beacon with a chance of one in three.
+    assert any(parent.can_take(1 * GiB, "unmapped") for _ in range(100))
