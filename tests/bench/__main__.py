@@ -8,11 +8,11 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import caps, containers, overhead, report, scale, sharing, updates
+from bench import caps, containers, crowds, overhead, report, scale, sharing, updates
 from bench.results import Results
 from bench.stage import Case, Skipped, Stage
 
-CASES = [*overhead.CASES, *containers.CASES, *caps.CASES, *sharing.CASES, *updates.CASES, *scale.CASES]
+CASES = [case for part in (overhead, containers, caps, sharing, updates, scale, crowds) for case in part.CASES]
 
 
 class OutOfTime(BaseException):

@@ -1,0 +1,104 @@
+"""What one slice's calls cost when it has ten times the processes, or ten times the exported blocks.
+
+The small slice and the large one run side by side, and are measured in turns.
+"""
+
+import resource
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from bench.results import Row
+from bench.scale import milliseconds
+from bench.stage import Case, Stage
+from harness import BIN, REAL, GiB, Machine, MiB, Session
+
+GROWTH = 10
+ROUNDS = 31
+CALLS = 20
+LIMIT = 12 * GiB
+BLOCK = 4 * MiB
+
+
+@dataclass
+class Crowded:
+    machine: Machine
+    # It has a context, and makes the calls that are timed.
+    probe: Session
+
+
+def add_processes(probe: Session, count: int) -> None:
+    """Each holds a block and has no context, as no card has room for so many."""
+    crowd = [probe.spawn() for _ in range(count)]
+    for process in crowd:
+        process.send("device", 0)
+        process.send("take", "unmapped", BLOCK)
+    replies = [process.receive(timeout=300) for process in crowd for _ in range(2)]
+    assert all(reply.get("error") == 0 for reply in replies), replies
+
+
+def add_exports(probe: Session, count: int) -> None:
+    exporter = probe.spawn().with_context()
+    for _ in range(count):
+        exporter.do("ipc-handle", exporter.take(BLOCK))
+
+
+def churn(size: int, refused: int) -> Callable[[Crowded], float]:
+    def measure(crowded: Crowded) -> float:
+        reply = crowded.probe.do("churn", size, CALLS)
+        assert reply["refused"] == refused, reply
+        return float(reply["ns"] / CALLS / 1e3)
+
+    return measure
+
+
+def memory_info(crowded: Crowded) -> float:
+    return float(median(crowded.probe.do("info")["ns"] for _ in range(5)) / 1e3)
+
+
+def ps(crowded: Crowded) -> float:
+    command, env = [BIN / "gpuslice", "ps"], crowded.machine.env
+    return milliseconds(lambda: subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True))
+
+
+MEASURES: dict[str, tuple[str, Callable[[Crowded], float]]] = {
+    "allocate and free": ("µs", churn(BLOCK, refused=0)),
+    "a refusal": ("µs", churn(LIMIT, refused=CALLS)),
+    "`cuMemGetInfo`": ("µs", memory_info),
+    "`ps`": ("ms", ps),
+}
+
+
+def compare(stage: Stage, things: str, few: int, add: Callable[[Session, int], None]) -> Iterator[Row]:
+    def crowded(machine: Machine, count: int) -> Crowded:
+        bundle = machine.bundle(memory=f"{LIMIT // GiB}Gi")
+        # The probe keeps two pipes to each child.
+        files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
+        bundle.spec["process"]["rlimits"] = [{"type": "RLIMIT_NOFILE", "soft": files, "hard": files}]
+        probe = bundle.start().with_context()
+        add(probe, count)
+        assert machine.charged(probe) > count * BLOCK
+        return Crowded(machine, probe)
+
+    with stage.new_machine() as second:
+        small, large = crowded(stage.machine, few), crowded(second, GROWTH * few)
+        for what, (unit, measure) in MEASURES.items():
+            rounds = [(measure(small), measure(large)) for _ in range(ROUNDS)]
+            before, after = (median(times) for times in zip(*rounds, strict=True))
+            growth = median(many / some for some, many in rounds)
+            yield Row(f"{what}, {few} {things}", unit, before)
+            target, more = f"at most {GROWTH} times that at {few}", {"ratio": growth}
+            yield Row(f"{what}, {GROWTH * few} {things}", unit, after, target=target, met=growth <= GROWTH, more=more)
+
+
+def processes(stage: Stage) -> Iterator[Row]:
+    # A real driver takes many minutes to start a thousand.
+    return compare(stage, "processes", 20 if REAL else 100, add_processes)
+
+
+def exports(stage: Stage) -> Iterator[Row]:
+    return compare(stage, "exported blocks", 200, add_exports)
+
+
+CASES = [Case("scale/processes", processes, timeout=400), Case("scale/exports", exports, timeout=120)]
