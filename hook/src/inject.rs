@@ -1,7 +1,5 @@
 //! Mounts the limiter, the policy and the ledger in a container, and has its loader find them.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +9,7 @@ use std::path::{Path, PathBuf};
 use caps::{CapSet, Capability};
 use gpuslice_node::bundle::Spec;
 use gpuslice_node::config::Config;
-use gpuslice_node::request::foreign::is_hami_limiter;
+use gpuslice_node::request::foreign::{is_hami_limiter, preload_without_hami};
 use gpuslice_node::slice::{Member, Slice};
 use gpuslice_node::state::{Store, ledger};
 use gpuslice_node::units::HostPid;
@@ -62,7 +60,7 @@ pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Resul
     if namespace(&pid.to_string()) == namespace("self") {
         return Err(Error::Refused("a container with a slice needs a mount namespace of its own; give it one".into()));
     }
-    if spec.variables.get("LD_PRELOAD").is_some_and(|list| list.split([' ', ':']).any(is_hami_limiter)) {
+    if preload_without_hami(&spec.variables).is_some() {
         return Err(Error::Refused(
             "LD_PRELOAD has HAMi's libvgpu.so, which would limit the container a second time; remove it, or use \
              gpuslice-runtime, which does"

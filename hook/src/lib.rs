@@ -3,6 +3,8 @@
 //! It runs as `createRuntime` or `prestart`, and again as `poststop`. It takes all that it mounts from the host, runs
 //! nothing from the image, and reads neither the container's environment as its own nor its working directory.
 
+#![forbid(unsafe_code)]
+
 mod inject;
 mod limiter;
 mod mounts;
@@ -66,7 +68,7 @@ fn run(root: Option<PathBuf>) -> Result<()> {
 
 fn create(config: &Config, container: &Container, pid: HostPid) -> Result<()> {
     let spec = Spec::from_json(&bundle::read(&container.bundle)?)?;
-    let role = || Role::read(&spec, Engine::HookAlone, &config.default_request.request);
+    let role = || admission::role(config, &spec, Engine::HookAlone);
     let after_shim = container.root.is_some();
     if !after_shim && role()? == Role::Bystander {
         return Ok(());

@@ -1,7 +1,5 @@
 //! The limiter that this executable carries.
 
-#![forbid(unsafe_code)]
-
 use std::fs::{self, OpenOptions};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};

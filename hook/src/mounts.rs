@@ -1,15 +1,14 @@
 //! Mounts made by descriptor, so that no path is resolved twice.
 
-#![forbid(unsafe_code)]
-
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use gpuslice_node::units::HostPid;
+use gpuslice_node::walk::kind;
 use gpuslice_node::{Context, Result};
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, fstat, statx};
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags,
     fsconfig_create, fsconfig_set_string, fsmount, fsopen, mount_change, mount_remount, move_mount, open_tree,
@@ -76,10 +75,6 @@ pub fn mount_id(file: impl AsFd) -> io::Result<u64> {
     let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_fd().as_raw_fd()))?;
     let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
     id.ok_or_else(|| io::ErrorKind::InvalidData.into())
-}
-
-pub fn kind(file: impl AsFd) -> io::Result<FileType> {
-    Ok(FileType::from_raw_mode(fstat(file)?.st_mode))
 }
 
 /// A path for an open file. Until the runtime changes the container's root, `/proc` is the host's there too.

@@ -1,7 +1,5 @@
 //! Whether a container's program will read `/etc/ld.so.preload`. Only glibc's loader does.
 
-#![forbid(unsafe_code)]
-
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;

@@ -4,8 +4,6 @@
 //! files go only into folders that are the container's own: a folder that is the host's, a volume's or read-only is
 //! first covered with a private copy.
 
-#![forbid(unsafe_code)]
-
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -14,6 +12,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use gpuslice_node::bundle::{Spec, is_tmpfs};
+use gpuslice_node::walk::{self, kind};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::{
@@ -22,7 +21,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::mounts::{self, Tree, kind, link, mount_id};
+use crate::mounts::{self, Tree, link, mount_id};
 
 const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const MOST_SYMLINKS: usize = 16;
@@ -61,7 +60,7 @@ impl Rootfs {
         let open = || openat2(&self.root, path.as_ref(), PATH_ONLY, Mode::empty(), how);
         // The kernel asks for another try if anything on the host was renamed while it followed a `..`.
         match (0..1000).map(|_| open()).find(|file| !matches!(file, Err(Errno::AGAIN))).unwrap_or_else(open) {
-            Err(Errno::NOSYS) => gpuslice_node::walk::in_root(&self.root, path.as_ref()),
+            Err(Errno::NOSYS) => walk::in_root(&self.root, path.as_ref()),
             file => Ok(file?),
         }
     }

@@ -92,9 +92,19 @@ impl Config {
         })
     }
 
+    /// The file that `GPUSLICE_CONFIG` names.
+    pub fn named_path() -> Option<PathBuf> {
+        std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(Into::into)
+    }
+
+    /// What every container with a slice gets from the host. If one is missing, none of them starts.
+    pub fn given_paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.preload.iter().chain(self.mounts.iter().map(|mount| &mount.source))
+    }
+
     fn load_with(parse: impl Fn(&str, &Path) -> Result<Self>) -> Result<Self> {
-        let named = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
-        let path = Path::new(named.as_deref().unwrap_or(DEFAULT_PATH.as_ref()));
+        let named = Self::named_path();
+        let path = named.as_deref().unwrap_or(DEFAULT_PATH.as_ref());
         let describe = || format!("cannot read the config file {}", path.display());
         let config = match std::fs::read_to_string(path) {
             Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Self::default(),

@@ -42,11 +42,14 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
     which(&path).ok_or_else(|| Error::Host(format!("{} is missing; install gpuslice again", path.display())))
 }
 
-fn which(program: &Path) -> Option<PathBuf> {
-    let runs =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+/// A bare name is looked for in `PATH`, and then in the usual folders.
+pub fn which(program: &Path) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     // The working directory may be a bundle, so only absolute folders count. Joining keeps an absolute `program`.
     let folders = std::env::split_paths(&path).chain(std::env::split_paths(USUAL_PATH));
-    folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join(program)).find(runs)
+    folders.filter(|folder| folder.is_absolute()).map(|folder| folder.join(program)).find(|path| is_executable(path))
 }

@@ -68,12 +68,19 @@ fn turns(slices: &[Slice]) -> BTreeMap<(Uuid, usize), Turn> {
         let places = window_starts(&caps).into_iter().zip(region::time_slices(&claimants));
         let has_neighbours = here.len() > 1;
         let all_caps = caps.iter().try_fold(0u8, |sum, &cap| sum.checked_add(cap).filter(|&sum| cap > 0 && sum <= 100));
+        // A container with no cap of its own can fill the card, whatever the caps of the others in its pod.
+        let all_caps = all_caps.filter(|_| here.iter().all(|&(index, _)| is_capped_throughout(&slices[index], card)));
         for (&(index, cap), (window_start, time_slice_us)) in here.iter().zip(places) {
             let neighbours_percent = all_caps.zip(cap).map(|(all, own)| all - own.0).filter(|_| has_neighbours);
             turns.insert((card, index), Turn { window_start, time_slice_us, has_neighbours, neighbours_percent });
         }
     }
     turns
+}
+
+fn is_capped_throughout(slice: &Slice, card: Uuid) -> bool {
+    let position = slice.gpus.iter().position(|gpu| gpu.uuid == card);
+    position.is_some_and(|position| slice.tenants().all(|member| slice.limits_of(member, position).1.is_some()))
 }
 
 /// Windows lie end to end. When they add up to more than the period, they move closer and all overlap alike.
@@ -158,6 +165,15 @@ mod tests {
         assert_eq!(told(&[capped(0, 20), capped(0, 30), slice(0, 4)]), None);
         assert_eq!(told(&[capped(0, 60), capped(0, 60)]), None);
         assert_eq!(told(&[capped(0, 60)]), None);
+    }
+
+    #[test]
+    fn a_pod_with_one_uncapped_container_does_not_count_as_capped() {
+        let mut pod = slice(0, 4);
+        pod.members[0].own_limits.gpus = vec![(None, Some(Percent(10)))];
+        assert_eq!(gpu_policies(&[capped(0, 20), pod.clone()])[0].neighbours_percent, Some(10));
+        pod.members.extend(slice(0, 4).members);
+        assert_eq!(gpu_policies(&[capped(0, 20), pod])[0].neighbours_percent, None);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bundle::Pod;
 use crate::log::Level;
-use crate::request::Priority;
+use crate::request::{Memory, PerGpu, Priority, Request};
 use crate::system::{Cgroup, Moment, Process};
 use crate::units::{Bytes, CudaOrdinal, NvmlIndex, Percent, Uuid};
 
@@ -36,14 +36,21 @@ pub struct Slice {
     /// By position, the highest memory limit that an update has replaced. The slice may still hold that much.
     #[serde(default)]
     pub earlier_memory: Vec<Bytes>,
+    /// When an update last lowered a memory limit. An older survey lacks what the slice holds above the new one.
+    #[serde(default)]
+    pub shrunk: Option<Moment>,
     pub cap_only_when_shared: bool,
     pub weight: u32,
     pub priority: Priority,
     /// The slice lasts while any of these does.
     pub members: Vec<Member>,
-    /// The device and inode of its ledger, once a container has needed one.
-    pub ledger: Option<(u64, u64)>,
+    /// Its ledger, once a container has needed one.
+    pub ledger: Option<FileId>,
 }
+
+/// A file's device and inode.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileId(pub u64, pub u64);
 
 /// A slice's part of one card.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,6 +156,23 @@ impl Slice {
         (lesser(self.gpus[position].memory, memory), lesser(self.gpus[position].compute, compute))
     }
 
+    /// The request for the limits that it has, on any cards.
+    pub fn as_request(&self) -> Request {
+        fn per_gpu<T: Copy + PartialEq>(values: Vec<T>) -> Option<PerGpu<T>> {
+            let alike = values.iter().all(|value| Some(value) == values.first());
+            let listed = PerGpu { listed: values.iter().copied().map(Some).collect(), rest: None };
+            if alike { values.first().copied().map(PerGpu::all) } else { Some(listed) }
+        }
+        Request {
+            memory: per_gpu(self.gpus.iter().map(|gpu| gpu.memory.map_or(Memory::Unlimited, Memory::Size)).collect()),
+            compute: per_gpu(self.gpus.iter().map(|gpu| gpu.compute.unwrap_or(Percent(100))).collect()),
+            cap_only_when_shared: self.cap_only_when_shared,
+            weight: Some(self.weight),
+            priority: Some(self.priority),
+            ..Request::default()
+        }
+    }
+
     /// `4 GiB and 25% on GPU 0`, for logs and events.
     pub fn summary(&self) -> String {
         let describe = |gpu: &GpuSlice| {
@@ -183,6 +207,11 @@ impl Slice {
         }
         (!changes.is_empty()).then(|| changes.join(", "))
     }
+}
+
+/// The time from which a survey must be, to show what these slices hold beyond their limits.
+pub fn last_shrink(slices: &[Slice]) -> Moment {
+    slices.iter().filter_map(|slice| slice.shrunk).max().unwrap_or(Moment::ZERO)
 }
 
 /// The tighter of two limits, where `None` is no limit.

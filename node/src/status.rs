@@ -4,7 +4,6 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,17 +15,18 @@ use crate::bundle::Pod;
 use crate::config::Config;
 use crate::driver::{Nvml, Survey};
 use crate::placement::{Host, Room};
+use crate::processes::{PidPair, Processes};
 use crate::request::Priority;
 use crate::slice::{Member, Slice};
 use crate::state::{Store, ledger};
-use crate::system::{self, Cgroup};
-use crate::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, NvmlIndex, Percent, Uuid};
+use crate::system;
+use crate::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, Minor, NvmlIndex, Percent, Uuid};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct CardStatus {
     pub uuid: Uuid,
     pub nvml_index: NvmlIndex,
-    pub minor: u32,
+    pub minor: Minor,
     pub name: String,
     pub driver_version: String,
     pub memory_total_bytes: Bytes,
@@ -110,18 +110,6 @@ pub struct ContainerGpu {
     pub compute_limit_percent: Option<Percent>,
 }
 
-/// One process of a container, whether it uses the GPU or not.
-#[derive(Debug, Clone, Serialize)]
-pub struct PidPair {
-    pub container_id: String,
-    pub container_pid: ContainerPid,
-    pub host_pid: HostPid,
-    pub name: String,
-    /// What the process calls itself, which differs if it has made a PID namespace of its own.
-    #[serde(skip)]
-    own_pid: u32,
-}
-
 pub fn cards(config: &Config, survey: &Survey, slices: &[Slice]) -> Vec<CardStatus> {
     let status = |room: &Room| CardStatus {
         uuid: room.card.uuid,
@@ -144,12 +132,12 @@ pub fn cards(config: &Config, survey: &Survey, slices: &[Slice]) -> Vec<CardStat
 /// Looks at slices, which come from [`Store::slices`]. Make a new one for each pass: it keeps what it has seen.
 pub struct Observer<'a> {
     ledgers: ledger::Reader<'a>,
-    by_namespace: OnceCell<HashMap<u64, Vec<HostPid>>>,
+    pub processes: Processes,
 }
 
 impl<'a> Observer<'a> {
     pub fn new(config: &'a Config) -> Self {
-        Self { ledgers: ledger::Reader::new(Store::new(config)), by_namespace: OnceCell::new() }
+        Self { ledgers: ledger::Reader::new(Store::new(config)), processes: Processes::default() }
     }
 
     pub fn status(&self, slice: &Slice) -> SliceStatus {
@@ -188,40 +176,12 @@ impl<'a> Observer<'a> {
         }
     }
 
-    /// The kernel's list of a container's processes: its cgroup's, or failing that its PID namespace's.
-    pub fn host_pids(&self, member: &Member) -> Vec<HostPid> {
-        let Some(attached) = member.attached.as_ref().filter(|_| member.holder.is_visible()) else { return Vec::new() };
-        attached.cgroup.as_ref().and_then(Cgroup::processes).unwrap_or_else(|| {
-            if attached.pid_namespace == system::own_pid_namespace() {
-                return vec![member.holder.pid];
-            }
-            let all = self.by_namespace.get_or_init(system::processes_by_namespace);
-            all.get(&attached.pid_namespace).cloned().unwrap_or_default()
-        })
-    }
-
-    pub fn pid_map(&self, slice: &Slice) -> Vec<PidPair> {
-        let pair = |member: &Member, host_pid| {
-            let (name, pids) = system::name_and_pids(host_pid)?;
-            let container_pid = ContainerPid(*pids.get(member.attached.as_ref()?.pid_depth)?);
-            Some(PidPair {
-                container_id: member.container.id.clone(),
-                container_pid,
-                host_pid,
-                name,
-                own_pid: *pids.last()?,
-            })
-        };
-        let pairs = |member| self.host_pids(member).into_iter().filter_map(move |host_pid| pair(member, host_pid));
-        slice.tenants().flat_map(pairs).collect()
-    }
-
     fn processes(&self, slice: &Slice, usage: &Usage) -> Vec<ProcessStatus> {
         if usage.processes.is_empty() {
             return Vec::new();
         }
         let mut by_own_pid = HashMap::<u32, Vec<PidPair>>::new();
-        for pair in self.pid_map(slice) {
+        for pair in self.processes.pid_map(slice) {
             by_own_pid.entry(pair.own_pid).or_default().push(pair);
         }
         let status = |process: &ProcessUsage| {

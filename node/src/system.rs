@@ -13,8 +13,9 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::units::HostPid;
-use crate::{Context, Result};
+use crate::{Context, Error, Result};
 
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// How many cgroups of one container are searched. A tenant can make any number.
 const MOST_CGROUPS: usize = 1024;
 
@@ -31,8 +32,9 @@ impl Moment {
     }
 }
 
+/// Empty if it cannot be read, as where `/proc` is mounted with `subset=pid`.
 pub fn boot_id() -> &'static str {
-    static ID: LazyLock<String> = LazyLock::new(|| read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    static ID: LazyLock<String> = LazyLock::new(|| read(BOOT_ID).unwrap_or_default());
     ID.trim()
 }
 
@@ -58,12 +60,16 @@ impl Process {
     }
 
     pub fn find(pid: HostPid) -> Result<Self> {
+        if boot_id().is_empty() {
+            return Err(Error::Host(format!("cannot read {BOOT_ID}; run gpuslice with the whole of /proc")));
+        }
         let (start_ticks, _) = stat(pid).context(|| format!("cannot find the process {pid}"))?;
         Ok(Self { pid, start_ticks, boot_id: boot_id().into(), seen_from: own_pid_namespace() })
     }
 
+    /// In doubt, yes.
     pub fn is_of_this_boot(&self) -> bool {
-        self.boot_id == boot_id()
+        self.boot_id == boot_id() || boot_id().is_empty()
     }
 
     /// Whether its PID means the same here as where it was recorded.
@@ -99,7 +105,9 @@ pub fn pid_namespace(pid: HostPid) -> Option<u64> {
 
 /// Whether this process has loaded the limiter.
 pub fn is_in_a_slice() -> bool {
-    let is_limiter = |line: &str| line.rsplit('/').next() == Some(gpuslice_region::LIMITER_FILE);
+    // An upgrade unlinks the file.
+    let is_limiter =
+        |line: &str| line.trim_end_matches(" (deleted)").rsplit('/').next() == Some(gpuslice_region::LIMITER_FILE);
     fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.lines().any(is_limiter))
 }
 
@@ -136,6 +144,11 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
+    #[cfg(test)]
+    pub fn at(path: &Path) -> Self {
+        Self { path: path.into(), inode: fs::metadata(path).unwrap().ino() }
+    }
+
     /// The cgroup that a new container's first process has to itself, on cgroup v1, v2 or a mix of the two.
     pub fn of(pid: HostPid) -> Option<Self> {
         read(format!("/proc/{pid}/cgroup")).ok()?.lines().find_map(|line| {

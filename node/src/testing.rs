@@ -7,7 +7,7 @@ use crate::driver::{Card, Inventory};
 use crate::request::{Names, Request};
 use crate::slice::{Container, GpuSlice, Member, OwnLimits, Slice};
 use crate::system::{Moment, Process, random_key};
-use crate::units::{Bytes, NvmlIndex, Uuid};
+use crate::units::{Bytes, Minor, NvmlIndex, Uuid};
 
 /// `GPU-a0a0...` for card 0, `GPU-a1a1...` for card 1.
 pub fn uuid(index: u8) -> Uuid {
@@ -32,7 +32,7 @@ pub fn inventory(sizes: &[u64]) -> Inventory {
     let card = |(index, &size): (u8, &u64)| Card {
         uuid: uuid(index),
         nvml_index: NvmlIndex(index.into()),
-        minor: 9 - u32::from(index),
+        minor: Minor(9 - u32::from(index)),
         name: "Test".into(),
         memory: Bytes::gib(size),
         total_memory: Bytes::gib(size),
@@ -78,6 +78,7 @@ pub fn slice(card: u8, gib: u64) -> Slice {
             compute: None,
         }],
         earlier_memory: Vec::new(),
+        shrunk: None,
         cap_only_when_shared: false,
         weight: 100,
         priority: Default::default(),

@@ -28,6 +28,10 @@ number! {
     NvmlIndex(u32)
 }
 number! {
+    /// The N of a card's `/dev/nvidiaN`, which need not be its NVML index.
+    Minor(u32)
+}
+number! {
     /// A card's number in one container's CUDA calls.
     CudaOrdinal(usize)
 }
@@ -55,6 +59,14 @@ impl Bytes {
 
     pub const fn gib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 30))
+    }
+
+    pub const fn whole_mib(self) -> u64 {
+        self.0 >> 20
+    }
+
+    pub const fn mib_rounded_up(self) -> u64 {
+        self.0.div_ceil(1 << 20)
     }
 
     /// Multiplies by a ratio, rounding down.

@@ -7,7 +7,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -49,7 +49,7 @@ pub fn in_root(root: &OwnedFd, path: &Path) -> io::Result<OwnedFd> {
     }
 }
 
-fn kind(file: &OwnedFd) -> io::Result<FileType> {
+pub fn kind(file: impl AsFd) -> io::Result<FileType> {
     Ok(FileType::from_raw_mode(fstat(file)?.st_mode))
 }
 

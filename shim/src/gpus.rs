@@ -6,7 +6,7 @@ use gpuslice_node::bundle::{Engine, GRANT_MOUNTS, Spec, VISIBLE_DEVICES, card_mi
 use gpuslice_node::driver::files::DriverFile;
 use gpuslice_node::driver::nodes::{self, DeviceNode};
 use gpuslice_node::driver::{Card, Inventory};
-use gpuslice_node::request::foreign::is_hami_limiter;
+use gpuslice_node::request::foreign;
 use gpuslice_node::slice::{Container, Slice};
 use gpuslice_node::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -53,10 +53,8 @@ pub fn add(
         add_driver(edit, spec, container, inventory)?;
     }
 
-    let preloads = spec.variables.get("LD_PRELOAD").map(|list| list.split([' ', ':'])).into_iter().flatten();
-    let (hami, others): (Vec<&str>, Vec<&str>) = preloads.partition(|library| is_hami_limiter(library));
-    if !hami.is_empty() {
-        edit.set_variable("LD_PRELOAD", &others.join(":"))?;
+    if let Some(others) = foreign::preload_without_hami(&spec.variables) {
+        edit.set_variable("LD_PRELOAD", &others)?;
     }
     Ok(())
 }

@@ -38,10 +38,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
-    let config = match (Config::load(), &line.verb) {
-        (Err(_), Verb::Delete { .. } | Verb::Other) => Config::load_runtime(),
-        (config, _) => config,
-    }?;
+    let (config, is_whole) = match (Config::load(), &line.verb) {
+        (Err(_), Verb::Delete { .. } | Verb::Other) => (Config::load_runtime()?, false),
+        (config, _) => (config?, true),
+    };
     let runtime = runtime::next(&config)?;
     let mut next = Command::new(&runtime);
     next.args(arguments);
@@ -68,7 +68,8 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
             return Err(error).context(cannot_run);
         }
         // crun runs no poststop hook after a failed create, so this call may be the last word of the container.
-        Verb::Delete { id } if admission::is_recorded(&config, &container(id, "".as_ref())) => {
+        // Under a faulty config a later command releases the slice: this one would publish policies from defaults.
+        Verb::Delete { id } if is_whole && admission::is_recorded(&config, &container(id, "".as_ref())) => {
             let status = next.status().context(cannot_run)?;
             if let Err(error) = admission::reclaim(&config) {
                 log!(Warn, "{error}");
@@ -86,7 +87,7 @@ fn prepare(config: &Config, container: &Container, engine: Engine) -> Result<boo
     let mut json = bundle::read(&container.bundle)?;
     let was_edited = edit::undo(&mut json);
     let spec = Spec::from_json(&json)?;
-    let role = Role::read(&spec, engine, &config.default_request.request)?;
+    let role = admission::role(config, &spec, engine)?;
     if role == Role::Bystander {
         return if was_edited { edit::write(&container.bundle, &json) } else { Ok(()) }.map(|()| false);
     }

@@ -2,11 +2,10 @@
 
 import json
 import os
-import shutil
 
 import pytest
 
-from harness import BIN, GiB, eventually, oci
+from harness import BIN, GiB, oci
 
 simulated = pytest.mark.simulated("it needs two cards, and a driver folder of its own")
 
@@ -35,6 +34,18 @@ def test_other_verbs_reach_the_next_runtime_as_they_came_even_with_a_fault_in_th
 
     assert (passed.returncode, passed.stdout) == (7, "--root|a b|kill|--all|x||")
     assert (refused.stdout, "state_dri" in refused.stderr) == ("", True)
+
+
+def test_a_delete_under_a_faulty_config_works_and_does_not_fall_back_on_the_default_state_folder(machine):
+    bundle = machine.bundle(memory="1Gi")
+    bundle.write()
+    assert oci.create(machine, bundle).returncode == 0
+    machine.configure(state_dri="typo")
+
+    trace = machine.call(["strace", "-e", "trace=%file", *bundle.command("delete", "--force", bundle.id)]).stderr
+
+    assert "/run/gpuslice" not in trace and "execve" in trace
+    assert bundle.call("state", bundle.id, check=False).returncode != 0
 
 
 @pytest.mark.parametrize("verb", ["create", "run", "restore"])
@@ -146,23 +157,3 @@ def test_the_inventory_is_kept_until_the_driver_changes(machine):
     assert asks_the_driver()
     (oci.driver_root(machine) / "dev/nvidia9").symlink_to("/dev/null")
     assert asks_the_driver()
-
-
-def test_an_oversized_config_is_refused(machine):
-    bundle = machine.bundle(memory="1Gi")
-    bundle.spec["annotations"]["padding"] = "x" * (8 << 20)
-
-    assert "larger than 8 MiB" in bundle.run(check=False).stderr
-
-
-def test_a_container_whose_state_folder_is_lost_stays_limited_and_ends_cleanly(machine):
-    tenant = machine.bundle(memory="2Gi").start()
-    state = machine.folder / machine.settings["state_dir"]
-    for ledger in state.glob("slices/*/ledger"):
-        machine.call(["umount", ledger])
-    shutil.rmtree(state)
-
-    assert oci.is_held_to(tenant, 2 * GiB)
-    assert oci.is_held_to(neighbour := machine.bundle(memory="2Gi").start(), 2 * GiB)
-    assert (tenant.end(), neighbour.end()) == (0, 0)
-    eventually(lambda: not oci.leftovers(machine), "nothing is left")

@@ -97,10 +97,11 @@ def test_a_container_that_no_annotation_names_is_left_alone(machine):
 
 @simulated
 def test_a_sandbox_whose_slices_do_not_all_fit_reserves_none(machine):
-    sandbox = Pod(machine, {"memory.one": "20Gi", "memory.two": "20Gi"}).sandbox()
+    holder = machine.run(memory="8Gi", devices=0).with_context()
+    sandbox = Pod(machine, {"memory.one": "14Gi", "memory.two": "14Gi"}).sandbox()
 
-    assert "no GPU has 20 GiB free" in sandbox.run(check=False).stderr
-    assert oci.leftovers(machine) == []
+    assert "no GPU has 14 GiB free" in sandbox.run(check=False).stderr
+    assert (holder.end(), oci.leftovers(machine)) == (0, [])
 
 
 def test_variables_tighten_one_container_and_raise_nothing(machine):
@@ -125,6 +126,34 @@ def test_a_later_edit_of_the_annotations_raises_nothing(machine):
 
     assert seen(pod.container("app").start()) == [2 * GiB]
     assert "when it was created" in pod.container("new").run(check=False).stderr
+
+
+@simulated
+@pytest.mark.parametrize("variables", [{}, {"GPUSLICE_MEMORY": "8Gi"}])
+def test_a_container_with_a_card_stays_in_its_pods_slice_after_the_annotation_is_removed(machine, variables):
+    pod = Pod(machine, {"memory": "2Gi"})
+    pod.sandbox().start()
+    pod.request = {}
+    app = pod.container("app", **variables)
+    oci.grant_nodes(machine, app, 0)
+
+    assert (seen(app.start()), reserved(machine)) == ([2 * GiB], 2 * GiB)
+
+
+@simulated
+def test_a_sandbox_whose_slices_never_fit_together_does_not_wait(machine):
+    sandbox = Pod(machine, {"memory.one": "20Gi", "memory.two": "20Gi", "wait": "1h"}).sandbox()
+
+    assert "even on an empty host" in sandbox.run(check=False).stderr
+
+
+@simulated
+def test_of_the_limits_that_other_tools_variables_set_the_least_holds(machine):
+    aliyun = {"ALIYUN_COM_GPU_MEM_CONTAINER": 2, "ALIYUN_COM_GPU_MEM_DEV": 16}
+    app = Pod(machine, {}).container("app", CUDA_DEVICE_MEMORY_LIMIT="15g", **aliyun)
+    oci.grant_nodes(machine, app, 0)
+
+    assert (seen(app.start()), reserved(machine)) == ([2 * GiB], 2 * GiB)
 
 
 @simulated

@@ -56,6 +56,30 @@ def test_what_a_shrunk_slice_still_holds_is_given_to_nobody_else(machine):
     assert "GPU 0 has" in machine.refusal(memory="8Gi", devices=0)
 
 
+def test_nor_is_it_given_to_a_request_that_waits(machine):
+    tenant = machine.run(memory="14Gi", devices=0).with_context()
+    block = tenant.take(12 * GiB)
+    waiter = machine.run(memory="8Gi", devices=0, wait="10m")
+    eventually(lambda: "waits" in waiter.stderr, "the request waits")
+    waiter.send("status")
+
+    machine.gpuslice("update", tenant.id, "--memory", "1Gi")
+
+    assert not waiter.has_answered(within=1)
+    tenant.do("free", block)
+    assert waiter.receive() and waiter.with_context().can_take(7 * GiB)
+
+
+def test_a_shrink_below_use_can_be_undone(machine):
+    tenant = machine.run(memory="14Gi", devices=0).with_context()
+    tenant.take(12 * GiB)
+    machine.gpuslice("update", tenant.id, "--memory", "1Gi")
+
+    machine.gpuslice("update", tenant.id, "--memory", "14Gi")
+
+    assert tenant.can_take(1 * GiB)
+
+
 def test_a_slice_that_began_with_no_memory_limit_can_be_given_one(machine):
     tenant = machine.run(compute=50).with_context()
     machine.gpuslice("update", tenant.id, "--memory", "2Gi")

@@ -3,8 +3,9 @@
 use std::process::ExitCode;
 
 use gpuslice_node::config::Config;
+use gpuslice_node::processes::PidPair;
 use gpuslice_node::state::{self, Store};
-use gpuslice_node::status::{Observer, PidPair, SliceStatus};
+use gpuslice_node::status::{Observer, SliceStatus};
 use serde::Serialize;
 
 use super::ps;
@@ -30,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
     let slices = Store::new(&config).slices()?;
     let (slice, observer) = (state::find(&slices, &args.id)?, Observer::new(&config));
-    let mut details = Details { slice: observer.status(slice), pid_map: observer.pid_map(slice) };
+    let mut details = Details { slice: observer.status(slice), pid_map: observer.processes.pid_map(slice) };
     ps::add_utilisation(&config, std::slice::from_mut(&mut details.slice));
     if args.json { output::json(&details) } else { print(&details) }?;
     Ok(ExitCode::SUCCESS)

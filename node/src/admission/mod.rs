@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 pub use plan::Applicant;
 pub use update::{Updated, update};
 
-use crate::bundle::Role;
+use crate::bundle::{Engine, Grant, Pod, Role, Spec};
 use crate::config::Config;
 use crate::driver::{Inventory, Survey};
 use crate::events::{Event, Kind};
 use crate::placement::Host;
-use crate::slice::{Attachment, Container, Member, Slice};
+use crate::slice::{self, Attachment, Container, Member, Slice};
 use crate::state::queue::{self, Ticket};
 use crate::state::{Store, Transaction, ledger};
 use crate::system::{Moment, Process};
@@ -30,6 +30,28 @@ pub struct Reservation {
     pub inventory: Inventory,
     /// One for a tenant; any number for a sandbox.
     pub slices: Vec<Slice>,
+}
+
+/// What the container needs. A pod's annotations can be removed while it runs, so a container that the engine has given
+/// a GPU goes into the slice that its pod reserved, whatever they say now.
+pub fn role(config: &Config, spec: &Spec, engine: Engine) -> Result<Role> {
+    let default = &config.default_request.request;
+    let role = Role::read(spec, engine, default)?;
+    let Some(pod) = Pod::from_annotations(&spec.annotations).filter(|pod| pod.container.is_some()) else {
+        return Ok(role);
+    };
+    let is_annotated = role.demands().iter().any(|demand| demand.pod.is_some());
+    if is_annotated || !Grant::read(spec, engine, true).is_ok_and(|grant| grant != Grant::Nothing) {
+        return Ok(role);
+    }
+    let slices = Store::new(config).recorded()?;
+    let reserved = slices.iter().filter(|slice| slice.owned_by_sandbox).filter_map(|slice| slice.pod.as_ref());
+    let ours = reserved.filter(|its| its.sandbox_id == pod.sandbox_id);
+    let usable = ours.filter(|its| its.container.is_none() || its.container == pod.container);
+    match usable.max_by_key(|its| its.container.is_some()) {
+        Some(its) => Role::in_slice_of(its, spec, engine, default),
+        None => Ok(role),
+    }
 }
 
 /// Finds or makes each slice that the container needs, or none. Under `wait` it blocks until there is room.
@@ -55,29 +77,26 @@ pub fn reserve(config: &Config, applicant: &Applicant) -> Result<Reservation> {
             outcome
         });
         match outcome {
-            Ok(Some(slices)) => return Ok(Reservation { inventory: survey.inventory, slices }),
+            Ok(Attempt::Placed(slices)) => return Ok(Reservation { inventory: survey.inventory, slices }),
+            Ok(Attempt::NeedsSurveySince(moment)) => survey = Survey::since(config, moment)?,
             // Nothing is refused on old figures.
-            Ok(None) | Err(Error::NoRoom(_) | Error::Refused(_)) if !fresh => {
-                survey = Survey::since(config, applicant.arrived)?;
-            }
-            Err(Error::NoRoom(_)) | Ok(None) if may_wait => {
+            Err(Error::NoRoom(_) | Error::Refused(_)) if !fresh => survey = Survey::since(config, applicant.arrived)?,
+            Err(Error::NoRoom(_)) if may_wait => {
                 std::thread::sleep(LOOK_EVERY);
                 survey = Survey::since(config, Moment(Moment::now().0.saturating_sub(SURVEY_EVERY_NS)))?;
             }
             Err(Error::NoRoom(why)) => return Err(no_room(&why, wait)),
             Err(error) => return Err(error),
-            Ok(None) => return Err(Error::Host("the driver's figures are out of date; try again".into())),
         }
     }
 }
 
-/// `None` if the decision needs a newer survey.
-fn attempt(
-    transaction: &mut Transaction,
-    applicant: &Applicant,
-    survey: &Survey,
-    may_hurry: bool,
-) -> Result<Option<Vec<Slice>>> {
+enum Attempt {
+    Placed(Vec<Slice>),
+    NeedsSurveySince(Moment),
+}
+
+fn attempt(transaction: &mut Transaction, applicant: &Applicant, survey: &Survey, may_hurry: bool) -> Result<Attempt> {
     let config = transaction.store.config;
     if !config.allow_unchecked_driver {
         survey.inventory.check_driver()?;
@@ -91,11 +110,12 @@ fn attempt(
     }
     let awaited = queue::awaited_before(transaction, applicant.arrived)?;
     let mut plan = plan::plan(config, applicant, survey, transaction.slices(), &awaited)?;
-    if plan.reserves_memory && survey.taken < applicant.arrived {
+    let needed = applicant.arrived.max(slice::last_shrink(transaction.slices()));
+    if plan.reserves_memory && survey.taken < needed {
         // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works.
         let alone = matches!(applicant.role, Role::Tenant(demand) if demand.pod.is_none());
-        if plan.had_choice || !may_hurry || !alone {
-            return Ok(None);
+        if plan.had_choice || !may_hurry || !alone || needed > applicant.arrived {
+            return Ok(Attempt::NeedsSurveySince(needed));
         }
         plan.slices.iter_mut().for_each(|slice| slice.provisional = true);
         Survey::start(config);
@@ -111,7 +131,7 @@ fn attempt(
             Event::of(slice, Kind::Placed, &slice.summary()).record(config);
         }
     }
-    Ok(Some(plan.slices))
+    Ok(Attempt::Placed(plan.slices))
 }
 
 fn no_room(why: &str, waited: Option<Duration>) -> Error {

@@ -14,7 +14,7 @@ use crate::request::{DEFAULT_WEIGHT, LONGEST_NAME, Memory, PerGpu, Request, bad_
 use crate::slice::{self, Container, GpuSlice, Member, OwnLimits, Slice, lesser};
 use crate::system::{Moment, Process, random_key};
 use crate::text::excerpt;
-use crate::units::{Bytes, Percent, Uuid};
+use crate::units::{Bytes, Uuid};
 use crate::{Error, Result};
 
 /// A container that needs slices.
@@ -74,16 +74,43 @@ pub fn plan(
     slices: &[Slice],
     awaited: &BTreeSet<Uuid>,
 ) -> Result<Plan> {
+    let on = |outside, slices, awaited| plan_on(config, applicant, &survey.inventory, outside, slices, awaited);
+    let (no_outside, no_queue) = Default::default();
+    on(&survey.outside, slices, awaited).map_err(|error| match error {
+        // Each of a pod's slices may fit, and all of them never. Then no wait would help.
+        Error::NoRoom(_) => match on(&no_outside, &[], &no_queue) {
+            Err(Error::NoRoom(why)) => Error::Refused(format!(
+                "the pod's slices do not fit together even on an empty host: beside the others, {why}; ask for less"
+            )),
+            _ => error,
+        },
+        _ => error,
+    })
+}
+
+fn plan_on(
+    config: &Config,
+    applicant: &Applicant,
+    inventory: &Inventory,
+    outside: &BTreeMap<Uuid, Bytes>,
+    slices: &[Slice],
+    awaited: &BTreeSet<Uuid>,
+) -> Result<Plan> {
     let mut plan = Plan::default();
     for demand in applicant.role.demands() {
         let existing = pods_slice(demand, slices)?;
         let others = slices.iter().filter(|other| existing.is_none_or(|own| own.key != other.key)).chain(&plan.slices);
-        let host = Host::new(config, &survey.inventory, &survey.outside, others).with_queue(awaited);
+        let host = Host::new(config, inventory, outside, others).with_queue(awaited);
         let mut slice = match existing {
-            Some(slice) if stays(slice, demand, &survey.inventory)? => slice.clone(),
+            Some(slice) if stays(slice, demand, inventory)? => slice.clone(),
             _ => {
-                let request =
-                    existing.map_or_else(|| tightened(demand, &host), |slice| Ok(as_reserved(slice, demand)))?;
+                let request = match existing {
+                    // It moves to other cards with the limits that it has.
+                    Some(slice) => {
+                        Request { count: demand.request.count.map(|_| slice.gpus.len()), ..slice.as_request() }
+                    }
+                    None => tightened(demand, &host)?,
+                };
                 let choice = host.choice(&request, demand.grant.devices())?;
                 let gpus = host.place(&request, &choice)?;
                 plan.had_choice |= choice.count < choice.cards.len();
@@ -94,8 +121,8 @@ pub fn plan(
                 }
             }
         };
-        check_nothing_is_left_open(applicant, demand, &slice, &survey.inventory)?;
-        slice.members.push(member(applicant, demand, &slice, &survey.inventory)?);
+        check_nothing_is_left_open(applicant, demand, &slice, inventory)?;
+        slice.members.push(member(applicant, demand, &slice, inventory)?);
         plan.slices.push(slice);
     }
     Ok(plan)
@@ -152,23 +179,6 @@ fn stays(slice: &Slice, demand: &Demand, inventory: &Inventory) -> Result<bool> 
     Ok(false)
 }
 
-/// The request that moves a slice to other cards with the limits that it has.
-fn as_reserved(slice: &Slice, demand: &Demand) -> Request {
-    fn per_gpu<T: Copy + PartialEq>(values: Vec<T>) -> Option<PerGpu<T>> {
-        let alike = values.iter().all(|value| Some(value) == values.first());
-        let listed = PerGpu { listed: values.iter().copied().map(Some).collect(), rest: None };
-        if alike { values.first().copied().map(PerGpu::all) } else { Some(listed) }
-    }
-    Request {
-        memory: per_gpu(slice.gpus.iter().map(|gpu| gpu.memory.map_or(Memory::Unlimited, Memory::Size)).collect()),
-        compute: per_gpu(slice.gpus.iter().map(|gpu| gpu.compute.unwrap_or(Percent(100))).collect()),
-        weight: Some(slice.weight),
-        priority: Some(slice.priority),
-        count: demand.request.count.map(|_| slice.gpus.len()),
-        ..Request::default()
-    }
-}
-
 /// A slice that only one container has need not reserve more than that container lets itself use.
 fn tightened(demand: &Demand, host: &Host) -> Result<Request> {
     let mut request = demand.request.clone();
@@ -209,6 +219,7 @@ fn new_slice(applicant: &Applicant, demand: &Demand, request: &Request, gpus: Ve
         provisional: false,
         gpus,
         earlier_memory: Vec::new(),
+        shrunk: None,
         cap_only_when_shared: request.cap_only_when_shared,
         weight: request.weight.unwrap_or(DEFAULT_WEIGHT),
         priority: request.priority.unwrap_or_default(),

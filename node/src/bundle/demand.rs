@@ -67,6 +67,14 @@ impl Role {
         in_pod(spec, engine, container, own.or(shared), default)
     }
 
+    /// A container in the slice that was reserved for `pod`, which no annotation asks for any more.
+    pub fn in_slice_of(pod: &Pod, spec: &Spec, engine: Engine, default: &Request) -> Result<Self> {
+        let name = Pod::from_annotations(&spec.annotations).and_then(|own| own.container).unwrap_or_default();
+        let demand =
+            Demand { request: default.clone(), grant: Grant::Nothing, pod: Some(pod.clone()), tighter: Vec::new() };
+        in_pod(spec, engine, &name, Some(demand), default)
+    }
+
     pub fn demands(&self) -> &[Demand] {
         match self {
             Self::Bystander => &[],
@@ -111,6 +119,7 @@ fn in_pod(spec: &Spec, engine: Engine, name: &str, annotated: Option<Demand>, de
     if grant == Grant::Nothing && (annotated.is_none() || engine == Engine::HookAlone) {
         return Ok(Role::Bystander);
     }
+    let tighter = foreign::of_each_tool(&spec.variables)?.into_iter().chain([ours]).map(only_limits).collect();
     let (request, pod) = match annotated {
         Some(demand) => (demand.request, demand.pod),
         None => {
@@ -119,7 +128,7 @@ fn in_pod(spec: &Spec, engine: Engine, name: &str, annotated: Option<Demand>, de
             (Request { weight, priority, ..written }.or(default), None)
         }
     };
-    Ok(Role::Tenant(Box::new(Demand { request, grant, pod, tighter: vec![ours, theirs] })))
+    Ok(Role::Tenant(Box::new(Demand { request, grant, pod, tighter })))
 }
 
 fn only_limits(request: Request) -> Request {

@@ -7,6 +7,7 @@ use oci_spec::runtime::LinuxDeviceType;
 use super::{Engine, Spec};
 use crate::Result;
 use crate::request::{Device, Devices, bad_value};
+use crate::units::Minor;
 
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// Where the device plugin's volume-mounts strategy names each GPU.
@@ -30,7 +31,7 @@ impl Grant {
         let bound = spec.mounts.iter().map(|mount| mount.destination()).filter(|_| !in_pod);
         let nodes = spec.devices.iter().filter(|device| device.typ() != LinuxDeviceType::B);
         let paths = nodes.map(|device| device.path()).chain(bound);
-        let mut minors: Vec<u32> = paths.filter_map(|path| card_minor(path)).collect();
+        let mut minors: Vec<Minor> = paths.filter_map(|path| card_minor(path)).collect();
         minors.sort_unstable();
         minors.dedup();
         // A privileged container has every node, which must not stretch its pod's slice over every card.
@@ -74,8 +75,8 @@ impl Grant {
 }
 
 /// The N of `/dev/nvidiaN`.
-pub fn card_minor(path: &Path) -> Option<u32> {
-    path.to_str()?.strip_prefix("/dev/nvidia")?.parse().ok()
+pub fn card_minor(path: &Path) -> Option<Minor> {
+    path.to_str()?.strip_prefix("/dev/nvidia")?.parse().ok().map(Minor)
 }
 
 /// Reads a list whose items may be CDI names, such as `nvidia.com/gpu=0`.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::files::{DriverFile, Location};
 use crate::request::{Device, Devices};
 use crate::text::excerpt;
-use crate::units::{Bytes, NvmlIndex, Uuid};
+use crate::units::{Bytes, Minor, NvmlIndex, Uuid};
 use crate::{Error, Result};
 
 /// The driver branches whose request layouts the limiter is checked against.
@@ -19,8 +19,7 @@ pub const CHECKED_BRANCHES: RangeInclusive<u32> = 535..=595;
 pub struct Card {
     pub uuid: Uuid,
     pub nvml_index: NvmlIndex,
-    /// The N of `/dev/nvidiaN`.
-    pub minor: u32,
+    pub minor: Minor,
     pub name: String,
     /// What programs can have.
     pub memory: Bytes,

@@ -10,7 +10,7 @@ use nvml_wrapper::error::NvmlError;
 
 use super::files::{Location, NVML};
 use super::inventory::Card;
-use crate::units::{Bytes, HostPid, NvmlIndex, Uuid};
+use crate::units::{Bytes, HostPid, Minor, NvmlIndex, Uuid};
 use crate::{Context, Error, Result};
 
 /// How far back utilisation looks.
@@ -65,7 +65,7 @@ impl Nvml {
         Ok(Card {
             uuid: Uuid::try_from(device.uuid()?).map_err(|_| NvmlError::NotSupported)?,
             nvml_index: index,
-            minor: device.minor_number()?,
+            minor: Minor(device.minor_number()?),
             name: device.name().unwrap_or_default(),
             memory: Bytes(total) - Bytes(kept),
             total_memory: Bytes(total),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 
 use super::owners::Owners;
-use super::verdict::{self, Holder, Tenant};
+use super::verdict::{self, Listed, SliceOnCard};
 use crate::config::Config;
 use crate::driver::{Card, Nvml};
 use crate::slice::Slice;
@@ -41,7 +41,7 @@ impl Reading {
     }
 
     /// The slices on this card, and the card as a verdict needs it. `None`, with no ledger read, if no slice is suspect.
-    pub fn examine<'a>(&self, config: &Config, owners: &'a Owners) -> Option<(Vec<&'a Slice>, verdict::Card)> {
+    pub fn examine<'a>(&self, config: &Config, owners: &'a Owners) -> Option<(Vec<&'a Slice>, verdict::Evidence)> {
         let mut by_owner = HashMap::<Option<usize>, Vec<(HostPid, Bytes)>>::new();
         for (&pid, &seen) in &self.processes {
             let owner = owners.of(pid).filter(|&position| owners.slices[position].on(self.card).is_some());
@@ -57,27 +57,27 @@ impl Reading {
         }
 
         let observer = Observer::new(config);
-        let tenants = owners.slices.iter().enumerate().filter_map(|(owner, slice)| {
+        let present = owners.slices.iter().enumerate().filter_map(|(owner, slice)| {
             let position = slice.gpus.iter().position(|gpu| gpu.uuid == self.card)?;
             let processes = by_owner.remove(&Some(owner)).unwrap_or_default();
-            Some((slice, tenant(slice, &observer.status(slice), position, &processes)))
+            Some((slice, on_card(slice, &observer.status(slice), position, &processes)))
         });
-        let (slices, tenants) = tenants.unzip();
+        let (records, slices) = present.unzip();
         let outside = by_owner.into_values().flatten().map(|(_, seen)| seen).collect();
-        Some((slices, verdict::Card { used: self.used, outside, tenants }))
+        Some((records, verdict::Evidence { used: self.used, outside, slices }))
     }
 }
 
-fn tenant(slice: &Slice, status: &SliceStatus, position: usize, processes: &[(HostPid, Bytes)]) -> Tenant {
+fn on_card(slice: &Slice, status: &SliceStatus, position: usize, processes: &[(HostPid, Bytes)]) -> SliceOnCard {
     let slots = status.processes.iter().map(|process| (process.host_pid, process.memory_used_bytes_by_gpu[position]));
     let slots: HashMap<Option<HostPid>, Bytes> = slots.collect();
     // A process may have a slot that could not be read, or not be matched with it. Then the card's total decides.
     let unmatched = (status.ledger_damaged || slots.contains_key(&None)).then_some(Bytes(0));
-    let holder = |&(pid, seen)| Holder { pid, seen, charged: slots.get(&Some(pid)).copied().or(unmatched) };
-    Tenant {
+    let process = |&(pid, seen)| Listed { pid, seen, charged: slots.get(&Some(pid)).copied().or(unmatched) };
+    SliceOnCard {
         limit: slice.gpus[position].memory,
         highest_limit: slice.earlier_memory.get(position).copied().unwrap_or_default(),
         charged: status.gpus[position].memory_used_bytes,
-        holders: processes.iter().map(holder).collect(),
+        listed: processes.iter().map(process).collect(),
     }
 }

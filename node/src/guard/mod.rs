@@ -7,6 +7,7 @@
 mod evidence;
 mod owners;
 mod signal;
+mod suspicion;
 mod verdict;
 
 use std::collections::{BTreeMap, HashSet};
@@ -16,6 +17,7 @@ use std::time::Duration;
 use evidence::Reading;
 use owners::Owners;
 use serde::{Deserialize, Serialize};
+use suspicion::Suspicion;
 use verdict::Excess;
 
 use crate::config::Config;
@@ -29,8 +31,6 @@ use crate::{Result, log, system};
 const PAUSE: Duration = Duration::from_millis(400);
 /// One process can take exactly what another frees, so even a steady card's processes are listed this often.
 const LIST_EVERY: u32 = 5;
-/// The driver and the ledgers are not read at one instant, so a verdict must stand for some looks in a row.
-const LOOKS_TO_CONFIRM: u32 = 3;
 const PAUSE_TO_CONFIRM: Duration = Duration::from_millis(80);
 
 /// What the guard does about a slice that is over its limit.
@@ -75,12 +75,6 @@ pub struct Findings {
     pub kills: BTreeMap<Uuid, u64>,
 }
 
-/// The same verdict, so many looks in a row.
-struct Suspicion {
-    culprit: Option<HostPid>,
-    looks: u32,
-}
-
 pub struct Guard<'a> {
     config: &'a Config,
     owners: Owners,
@@ -112,7 +106,7 @@ impl<'a> Guard<'a> {
     }
 
     fn is_confirming(&self) -> bool {
-        self.suspicions.values().any(|suspicion| suspicion.looks < LOOKS_TO_CONFIRM)
+        self.suspicions.values().any(Suspicion::is_open)
     }
 
     /// Looks at each card once. A card that does not answer is an error, after the others have been looked at.
@@ -144,25 +138,24 @@ impl<'a> Guard<'a> {
     }
 
     fn judge(&mut self, readings: &[Reading]) {
-        let earlier = std::mem::take(&mut self.suspicions);
-        let reported = std::mem::take(&mut self.findings.over_limit);
+        let mut earlier = std::mem::take(&mut self.suspicions);
+        self.findings.over_limit.clear();
         for reading in readings {
             let Some((slices, card)) = reading.examine(self.config, &self.owners) else { continue };
             for (slice, excess) in slices.into_iter().zip(card.excesses()) {
                 let (Some(excess), Some(gpu)) = (excess, slice.on(reading.card)) else { continue };
                 let place = (slice.key.clone(), gpu.uuid);
-                let same = earlier.get(&place).filter(|earlier| earlier.culprit == excess.culprit);
-                let looks = same.map_or(0, |same| same.looks).saturating_add(1);
-                if looks >= LOOKS_TO_CONFIRM || reported.contains(&place) {
-                    self.findings.over_limit.insert(place.clone());
-                }
-                if looks == LOOKS_TO_CONFIRM
+                let mut suspicion = earlier.remove(&place).unwrap_or_default();
+                if suspicion.calls_for_action(excess.culprit)
                     && let Some(killed) = act(self.config, slice, gpu, excess)
                 {
                     self.dying.insert(killed);
                     *self.findings.kills.entry(gpu.uuid).or_default() += 1;
                 }
-                self.suspicions.insert(place, Suspicion { culprit: excess.culprit, looks });
+                if suspicion.is_confirmed() {
+                    self.findings.over_limit.insert(place.clone());
+                }
+                self.suspicions.insert(place, suspicion);
             }
         }
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crate::Result;
 use crate::config::Config;
+use crate::processes::Processes;
 use crate::slice::Slice;
 use crate::state::Store;
-use crate::status::Observer;
 use crate::units::HostPid;
 
 /// How long the records are kept when nothing shows a change.
@@ -41,9 +41,9 @@ impl Owners {
             return Ok(false);
         }
         self.by_pid = pids.iter().map(|&pid| (pid, None)).collect();
-        let observer = Observer::new(config);
+        let processes = Processes::default();
         for (position, slice) in self.slices.iter().enumerate() {
-            for pid in slice.tenants().flat_map(|member| observer.host_pids(member)) {
+            for pid in slice.tenants().flat_map(|member| processes.host_pids(member)) {
                 self.by_pid.entry(pid).and_modify(|owner| *owner = Some(position));
             }
         }

@@ -29,18 +29,35 @@ pub fn kill(slice: &Slice, pid: HostPid) -> Result<bool> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::process::ExitStatusExt;
     use std::process::Command;
 
     use super::*;
+    use crate::slice::Attachment;
+    use crate::system::Cgroup;
     use crate::testing;
 
     #[test]
-    fn a_process_outside_the_slices_cgroups_is_not_signalled() {
-        let mut bystander = Command::new("sleep").arg("60").spawn().unwrap();
-        let outcome = kill(&testing::slice(0, 1), HostPid(bystander.id()));
+    fn only_a_process_in_one_of_the_slices_cgroups_is_signalled() {
+        let [mut member, mut bystander] = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
+        let cgroup = tempfile::tempdir().unwrap();
+        std::fs::write(cgroup.path().join("cgroup.procs"), format!("{}\n", member.id())).unwrap();
+        let mut slice = testing::slice(0, 1);
+        slice.members[0].attached = Some(Attachment {
+            cgroup: Some(Cgroup::at(cgroup.path())),
+            pid_namespace: 0,
+            pid_depth: 0,
+            folder: "/".into(),
+            ordinals: Vec::new(),
+            unloadable: None,
+        });
+
+        let outcomes = [&member, &bystander].map(|child| kill(&slice, HostPid(child.id())));
+
+        assert_eq!((&outcomes[0], member.wait().unwrap().signal()), (&Ok(true), Some(9)));
         let lives = bystander.try_wait().unwrap().is_none();
         bystander.kill().unwrap();
         bystander.wait().unwrap();
-        assert!(outcome.unwrap_err().to_string().contains("cgroup") && lives);
+        assert!(outcomes[1].as_ref().unwrap_err().to_string().contains("cgroup") && lives);
     }
 }

@@ -105,13 +105,20 @@ pub fn check_most(request: &Request, gpus: usize, most: &Request) -> Result<()> 
         }
     }
     within("count", gpus, most.count)?;
-    within("weight", request.weight.unwrap_or(DEFAULT_WEIGHT), most.weight)?;
+    within(
+        if request.weight.is_some() { "weight" } else { "the default weight" },
+        request.weight.unwrap_or(DEFAULT_WEIGHT),
+        most.weight,
+    )?;
     within("priority", request.priority.unwrap_or_default(), most.priority)?;
     let seconds = |request: &Request| request.wait.map(|wait| wait.as_secs_f64());
     within("wait (in seconds)", seconds(request).unwrap_or(0.0), seconds(most))?;
-    (0..gpus).try_for_each(|position| {
-        // A cap that waits for a neighbour is no cap until then.
-        let cap = request.compute_at(position).filter(|_| !request.cap_only_when_shared);
-        within("compute", cap.map_or(100, |cap| cap.0), most.compute_at(0).map(|cap| cap.0))
+    let Some(most) = most.compute_at(0) else { return Ok(()) };
+    (0..gpus).try_for_each(|position| match request.compute_at(position) {
+        None => Err(Error::Refused(format!("this host's max_request asks for a cap; write compute={most} or less"))),
+        Some(_) if request.cap_only_when_shared => Err(Error::Refused(
+            "this host's max_request asks for a cap that always holds; set GPU_CORE_UTILIZATION_POLICY=force".into(),
+        )),
+        Some(cap) => within("compute", cap, Some(most)),
     })
 }

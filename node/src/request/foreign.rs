@@ -10,8 +10,13 @@ use crate::units::{Bytes, NvmlIndex, Percent};
 
 /// Reads the variables of HAMi, Volcano, Koordinator, Aliyun's gpushare and KAI.
 pub fn from_variables(variables: &Names) -> Result<Request> {
-    let portion = read(variables, "GPU_PORTION", fraction)?;
-    Ok(hami(variables)?.or(&aliyun(variables)?).or(&only_memory(portion)))
+    let [hami, aliyun, kai] = of_each_tool(variables)?;
+    Ok(hami.or(&aliyun).or(&kai))
+}
+
+/// The same variables as one request for each tool, the strongest first.
+pub fn of_each_tool(variables: &Names) -> Result<[Request; 3]> {
+    Ok([hami(variables)?, aliyun(variables)?, only_memory(read(variables, "GPU_PORTION", fraction)?)])
 }
 
 /// Reads KAI's annotations, if they are meant for the container of this name.
@@ -38,6 +43,13 @@ pub fn log_level(variables: &Names) -> Option<Level> {
 /// Whether an entry of a preload list is HAMi's own limiter.
 pub fn is_hami_limiter(library: &str) -> bool {
     library.rsplit('/').next().is_some_and(|name| name.starts_with("libvgpu.so"))
+}
+
+/// `LD_PRELOAD` less HAMi's limiter, if it has that.
+pub fn preload_without_hami(variables: &Names) -> Option<String> {
+    let preloads = variables.get("LD_PRELOAD")?.split([' ', ':']);
+    let (hami, others): (Vec<&str>, Vec<&str>) = preloads.partition(|library| is_hami_limiter(library));
+    (!hami.is_empty()).then(|| others.join(":"))
 }
 
 fn hami(variables: &Names) -> Result<Request> {

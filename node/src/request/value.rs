@@ -8,7 +8,7 @@ use gpuslice_region::MAX_GPUS;
 use serde::{Deserialize, Serialize};
 
 use crate::text::excerpt;
-use crate::units::{Bytes, NvmlIndex, Percent};
+use crate::units::{Bytes, Minor, NvmlIndex, Percent};
 
 /// A memory limit as it was asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -201,7 +201,7 @@ pub enum Device {
     /// The start of a UUID, with its `GPU-`.
     Uuid(String),
     /// The number in `/dev/nvidiaN`, which is not the NVML index.
-    Minor(u32),
+    Minor(Minor),
 }
 
 impl FromStr for Devices {

@@ -1,8 +1,6 @@
 //! Bounds the time that questions about locks may take. The kernel walks all of a file's locks for each question, and a
 //! tenant can take any number.
 
-#![forbid(unsafe_code)]
-
 use std::cell::Cell;
 use std::time::Duration;
 

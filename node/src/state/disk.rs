@@ -1,7 +1,5 @@
 //! Locks and atomic writes in the state folder.
 
-#![forbid(unsafe_code)]
-
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};

@@ -4,8 +4,6 @@
 //! mounted in the hook's mount namespace, which may be an engine's private one. From any other, the same file is
 //! reached through a container that has it.
 
-#![forbid(unsafe_code)]
-
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
@@ -24,7 +22,7 @@ use rustix::io::Errno;
 
 use super::budget::Budget;
 use super::{Store, disk};
-use crate::slice::Slice;
+use crate::slice::{FileId, Slice};
 use crate::system::Cgroup;
 use crate::units::HostPid;
 use crate::{Context, Error, Result};
@@ -112,9 +110,9 @@ fn open_inside(pid: HostPid, path: &Path) -> Option<OwnedFd> {
     }
 }
 
-fn identity(file: &OwnedFd) -> Option<(u64, u64)> {
+fn identity(file: &OwnedFd) -> Option<FileId> {
     let status = statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
-    Some((makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino))
+    Some(FileId(makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino))
 }
 
 /// Without `O_NONBLOCK`, a tenant's lease on the file would hold the caller up.

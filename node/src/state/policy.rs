@@ -2,15 +2,14 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::num::NonZeroUsize;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use gpuslice_region::{Policy, policy_file};
 use nix::libc;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::disk;
+use crate::futex::wake_limiters;
 use crate::{Context, Result};
 
 /// Makes the file hold `policy`. A new file would not reach a container that is `in_use`, so then it must exist.
@@ -42,16 +41,4 @@ fn rewrite(file: &File, policy: &Policy) -> io::Result<()> {
         Err(error) => return Err(io::Error::other(error)),
     }
     Ok(wake_limiters(file)?)
-}
-
-/// A futex in a file is the same one in every mapping of it, so this reaches the limiters in the container.
-fn wake_limiters(file: &File) -> nix::Result<()> {
-    const LENGTH: NonZeroUsize = NonZeroUsize::new(policy_file::SIZE).unwrap();
-    // SAFETY: the mapping is new and is ours alone until it is unmapped here. Only the kernel uses the address in it.
-    unsafe {
-        let start = mmap(None, LENGTH, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, 0)?;
-        let sequence = start.byte_add(policy_file::SEQUENCE_OFFSET).as_ptr();
-        libc::syscall(libc::SYS_futex, sequence, libc::FUTEX_WAKE, libc::c_int::MAX);
-        munmap(start, LENGTH.get())
-    }
 }

@@ -1,8 +1,6 @@
 //! The requests that wait for room. A ticket counts while its owner holds a lock on it, so a killed one blocks nobody.
 //! A waiting request holds no reservation, so two can never wait for each other.
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::PathBuf;

@@ -1,7 +1,5 @@
 //! A change to the records, made under the lock. Whatever step its writer dies at, the next transaction mends it.
 
-#![forbid(unsafe_code)]
-
 use std::fs::{self, File};
 use std::path::Path;
 
@@ -95,20 +93,26 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    fn publish(&self) -> Result<()> {
+    /// Brings each policy up to the records. A transaction does so at its end; a caller that would undo its change if
+    /// that fails does it sooner.
+    pub fn publish(&mut self) -> Result<()> {
         if !self.unsettled {
             return Ok(());
         }
-        let mut outcome = Ok(());
+        let (mut outcome, mut lags) = (Ok(()), false);
         for (slice, member, wanted) in schedule::policies(&self.slices, self.store.config) {
             let in_use = member.attached.is_some();
-            match policy::publish(&self.store.policy_path(slice, member), &wanted, in_use) {
-                Ok(()) => {}
-                Err(error) if self.saved.contains(&slice.key) => outcome = Err(error),
-                Err(error) => log!(Warn, "{} keeps its last limits: {error}", slice.id),
+            let Err(error) = policy::publish(&self.store.policy_path(slice, member), &wanted, in_use) else { continue };
+            lags = true;
+            if self.saved.contains(&slice.key) {
+                outcome = Err(error);
+            } else {
+                log!(Warn, "{} keeps its last limits: {error}", slice.id);
             }
         }
-        if outcome.is_ok() {
+        // While the mark stays, each later command tries again.
+        self.unsettled = false;
+        if !lags {
             let _ = fs::remove_file(self.store.unsettled_path());
         }
         outcome

@@ -1,0 +1,71 @@
+//! When a run of verdicts against one slice calls for action. Pure.
+//!
+//! The driver and the ledgers are not read at one instant, so one verdict proves little. But the same one need not come
+//! in a row: processes that take turns at being the largest must not escape.
+
+use std::collections::VecDeque;
+
+use crate::units::HostPid;
+
+const LOOKS_TO_CONFIRM: usize = 3;
+/// So many looks are remembered. If no verdict among them was confirmed, the last one counts.
+const LOOKS_KEPT: usize = 8;
+
+/// Lasts while each look finds the slice over its limit.
+#[derive(Default)]
+pub struct Suspicion {
+    /// Whom each look blamed, and whether that has been acted on.
+    looks: VecDeque<(Option<HostPid>, bool)>,
+}
+
+impl Suspicion {
+    /// Notes one more look. A verdict that keeps coming calls for action once.
+    pub fn calls_for_action(&mut self, culprit: Option<HostPid>) -> bool {
+        if self.looks.len() == LOOKS_KEPT {
+            self.looks.pop_front();
+        }
+        let same = || self.looks.iter().filter(|(blamed, _)| *blamed == culprit);
+        let is_settled = same().any(|&(_, acted)| acted);
+        let is_overdue = self.looks.len() + 1 == LOOKS_KEPT && self.looks.iter().all(|&(_, acted)| !acted);
+        let acts = !is_settled && (same().count() + 1 >= LOOKS_TO_CONFIRM || is_overdue);
+        self.looks.push_back((culprit, is_settled || acts));
+        acts
+    }
+
+    /// Whether the last verdict still waits for more looks.
+    pub fn is_open(&self) -> bool {
+        self.looks.back().is_some_and(|&(_, acted)| !acted)
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.looks.iter().any(|&(_, acted)| acted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The looks, counted from 1, that call for action. A culprit of 0 is nobody.
+    fn actions(culprits: impl IntoIterator<Item = u32>) -> Vec<usize> {
+        let mut suspicion = Suspicion::default();
+        let acts = culprits.into_iter().map(|pid| suspicion.calls_for_action((pid > 0).then_some(HostPid(pid))));
+        (1..).zip(acts).filter_map(|(look, acts)| acts.then_some(look)).collect()
+    }
+
+    #[test]
+    fn a_steady_verdict_is_acted_on_once_at_the_third_look() {
+        assert_eq!(actions([7; 100]), [3]);
+    }
+
+    #[test]
+    fn culprits_that_take_turns_or_are_always_new_do_not_escape() {
+        assert_eq!(actions([7, 8].repeat(50)), [5, 6]);
+        assert_eq!(actions(1..=16), [8, 16]);
+    }
+
+    #[test]
+    fn a_process_that_is_blamed_now_and_then_during_a_long_doubt_is_left_alone() {
+        assert_eq!(actions([0, 0, 0, 0, 7].repeat(20)), [3]);
+    }
+}
