@@ -87,7 +87,8 @@ impl Agent {
         if let Some(claim) = self.evict_after.and_then(|limit| self.patience.overdue(&waiting, limit, now)) {
             // The figure goes down first, or the room that the pod seems to leave would draw its replacement here.
             self.publish(node, figure - claim.counted).await?;
-            match self.evict(claim).await {
+            let why = cards.as_ref().and_then(|cards| cards.place(&self.config, claim).err());
+            match self.evict(claim, &why.map(|why| why.to_string()).unwrap_or_default()).await {
                 Ok(()) => self.rest(),
                 Err(error) => return self.publish(node, figure).await.and(Err(error)),
             }
@@ -118,7 +119,7 @@ impl Agent {
     }
 
     /// With no grace, since nothing of the pod has run: until it is gone, the figure is below the bound pods' sum.
-    async fn evict(&self, Claim { namespace, name, uid, counted, .. }: &Claim) -> Result<()> {
+    async fn evict(&self, Claim { namespace, name, uid, .. }: &Claim, why: &str) -> Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -129,7 +130,7 @@ impl Agent {
         let outcome: kube::Result<Value> =
             pods.create_subresource("eviction", name, &PostParams::default(), &eviction).await;
         outcome.with_context(|| format!("cannot evict {namespace}/{name}"))?;
-        eprintln!("gpuslice: evicted {namespace}/{name}: its {counted} fit no card of this node");
+        eprintln!("gpuslice: evicted {namespace}/{name}, which this node cannot place: {why}");
         Ok(())
     }
 

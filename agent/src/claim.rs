@@ -37,9 +37,18 @@ impl Claim {
             name: pod.name_any(),
             counted,
             requests: requests(pod, default),
-            replaceable: can_move && phase == "Pending" && pod.metadata.deletion_timestamp.is_none(),
+            replaceable: can_move && phase == "Pending" && !has_run(pod) && pod.metadata.deletion_timestamp.is_none(),
         })
     }
+}
+
+/// A pod is still pending while its init containers and sidecars run.
+fn has_run(pod: &Pod) -> bool {
+    let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    lists.flatten().flatten().any(|status| {
+        let state = status.state.as_ref();
+        status.restart_count > 0 || state.is_some_and(|state| state.running.is_some() || state.terminated.is_some())
+    })
 }
 
 /// The most that the pod's containers ask for at any one time. A sidecar runs beside all that start after it.
@@ -106,6 +115,19 @@ mod tests {
     fn each_slice_of_the_annotations_is_a_request() {
         let annotations = json!({"gpuslice.dev/memory": "3Gi", "gpuslice.dev/memory.c": "1Gi"});
         assert_eq!(claim(|pod| pod["metadata"]["annotations"] = annotations).unwrap().requests.len(), 2);
+    }
+
+    #[test]
+    fn a_pending_pod_whose_init_container_has_started_is_not_replaceable() {
+        let replaceable = |state: &str| {
+            let owner = json!([{"apiVersion": "batch/v1", "kind": "Job", "name": "o", "uid": "2", "controller": true}]);
+            let status = json!([{"name": "c", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": {state: {"exitCode": 0}}}]);
+            let pod = claim(|pod| {
+                (pod["metadata"]["ownerReferences"], pod["status"]["initContainerStatuses"]) = (owner, status);
+            });
+            pod.unwrap().replaceable
+        };
+        assert_eq!(["waiting", "running", "terminated"].map(replaceable), [true, false, false]);
     }
 
     #[test]

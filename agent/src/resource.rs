@@ -23,7 +23,7 @@ pub fn published(node: &Node) -> Option<Bytes> {
 
 /// `None` takes the resource away. The scheduler reads allocatable, which the kubelet would copy only seconds later.
 pub async fn publish(nodes: &Api<Node>, node: &str, figure: Option<Bytes>) -> kube::Result<()> {
-    let resources = json!({NAME: figure.map(|bytes| format!("{}Mi", bytes.0.div_ceil(1 << 20)))});
+    let resources = json!({NAME: figure.map(|bytes| format!("{}Mi", bytes.mib_rounded_up()))});
     let patch = Patch::Merge(json!({"status": {"capacity": resources, "allocatable": resources}}));
     nodes.patch_status(node, &PatchParams::default(), &patch).await.map(drop)
 }

@@ -15,7 +15,6 @@ use crate::claim::Claim;
 
 /// Memory outside any slice changes all the time, and each change of the figure is a write.
 const OUTSIDE_STEP: Bytes = Bytes::mib(256);
-const MIB: u64 = 1 << 20;
 
 /// The node's cards, and what is taken on them.
 pub struct Cards {
@@ -39,11 +38,11 @@ pub fn assess<'a>(config: &Config, cards: Option<&Cards>, claims: &'a [Claim]) -
     let Some(cards) = cards else { return Assessment { figure: bound, waiting: Vec::new() } };
 
     let unplaced = claims.iter().filter(|claim| !cards.placed.contains(&claim.uid));
-    let (arriving, waiting): (Vec<&Claim>, _) = unplaced.partition(|claim| cards.have_room_for(config, claim));
+    let (arriving, waiting): (Vec<&Claim>, _) = unplaced.partition(|claim| cards.place(config, claim).is_ok());
     let largest = cards.host(config).rooms.iter().map(steady_free).max().unwrap_or_default();
     // Sandboxes start in no known order, so all that are about to may take the largest card.
     let free = largest - arriving.iter().map(|claim| claim.counted).sum();
-    Assessment { figure: Bytes(bound.0.next_multiple_of(MIB)) + Bytes::mib(free.0 / MIB), waiting }
+    Assessment { figure: Bytes::mib(bound.mib_rounded_up() + free.whole_mib()), waiting }
 }
 
 fn steady_free(room: &Room) -> Bytes {
@@ -57,11 +56,12 @@ impl Cards {
         host
     }
 
-    fn have_room_for(&self, config: &Config, claim: &Claim) -> bool {
+    /// Tries the pod's slices, and gives the shim's own reason if it would refuse them.
+    pub fn place(&self, config: &Config, claim: &Claim) -> gpuslice_node::Result<()> {
         let mut host = self.host(config);
-        claim.requests.iter().all(|request| {
+        claim.requests.iter().try_for_each(|request| {
             let gpus = host.choice(request, None).and_then(|choice| host.place(request, &choice));
-            gpus.map(|gpus| host.take(&gpus)).is_ok()
+            gpus.map(|gpus| host.take(&gpus))
         })
     }
 }

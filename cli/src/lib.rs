@@ -1,5 +1,7 @@
 //! The operator's commands. `commands` lists them, and each has a file of its own there.
 
+#![deny(unsafe_code)]
+
 mod commands;
 mod doctor;
 mod engine;

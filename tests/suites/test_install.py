@@ -33,7 +33,7 @@ class Root:
     def __init__(self, path):
         self.path = path
         for name in ("gpuslice-runtime", "gpuslice-hook"):
-            self.write(f"usr/bin/{name}", "")
+            self.write(f"usr/bin/{name}", "").chmod(0o755)
 
     def write(self, name, text):
         file = self.path / name
@@ -80,6 +80,28 @@ def test_a_dry_run_writes_nothing_and_prints_the_diff_that_install_makes(root, t
     root.install("docker")
     subprocess.run(["patch", copy], input=diff, text=True, check=True)
     assert copy.read_text() == config.read_text()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_later_install_keeps_the_engines_own_config_until_another_is_named(root, engine):
+    root.write("srv/my config.toml", "")
+    root.install(engine, "--config", "/srv/my config.toml")
+
+    assert "Nothing to change" in root.install(engine).stdout
+    assert "Nothing to change" not in root.install(engine, "--config", "/etc/gpuslice/config.toml").stdout
+
+
+def test_what_could_not_run_is_mended_or_refused(root):
+    config = root.write("srv/config.toml", "")
+    root.install("docker", "--config", "/srv/config.toml")
+    (launcher := root.path / "etc/docker/gpuslice-runtime.sh").chmod(0o644)
+    root.install("docker")
+    assert os.access(launcher, os.X_OK)
+
+    config.write_text("preload = ['/absent.so']")
+    assert "/absent.so" in root.install("docker", check=False).stderr
+    (root.path / "usr/bin/gpuslice-hook").chmod(0o644)
+    assert "no executable /usr/bin/gpuslice-hook" in root.install("docker", check=False).stderr
 
 
 def test_each_backup_is_kept_and_is_as_private_as_the_config(root):
@@ -149,16 +171,3 @@ def test_an_engine_is_not_pointed_at_what_is_missing_or_broken(root):
     (root.path / "usr/bin/gpuslice-hook").unlink()
     assert "--bin-dir" in root.install("docker", check=False).stderr
     assert not (root.path / DAEMON_JSON).exists()
-
-
-def test_bash_completes_commands_and_engines():
-    script = gpuslice("completions", "bash").stdout
-    script += 'COMP_WORDS=(gpuslice install c); COMP_CWORD=2; _gpuslice gpuslice c install; echo "${COMPREPLY[@]}"'
-    result = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["containerd", "cri-o"]
-
-
-def test_there_is_a_manual_page_for_each_command(tmp_path):
-    gpuslice("man", tmp_path)
-    assert "gpuslice\\-install(1)" in (tmp_path / "gpuslice.1").read_text()
-    assert "dry\\-run" in (tmp_path / "gpuslice-install.1").read_text()

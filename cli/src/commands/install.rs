@@ -5,8 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_node::config::{self, Config};
+use gpuslice_node::runtime::{HOOK, SHIM, is_executable};
 
 use crate::engine::{Disk, Engine, Files, Setup, Target};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +17,8 @@ pub struct Args {
     /// The folder that holds gpuslice-runtime and gpuslice-hook [default: that of this executable]
     #[arg(long, value_name = "DIR")]
     bin_dir: Option<PathBuf>,
-    /// The gpuslice config for this engine's containers [default: $GPUSLICE_CONFIG, or /etc/gpuslice/config.toml]
+    /// The gpuslice config for this engine's containers [default: $GPUSLICE_CONFIG, or the one that the engine has, or
+    /// /etc/gpuslice/config.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -27,14 +30,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(folder) => std::path::absolute(folder)?,
         None => std::env::current_exe()?.with_file_name(""),
     };
+    let named = match args.config.clone().or_else(Config::named_path) {
+        None => engine.registered_config(&disk, &engine_config)?,
+        named => named,
+    };
     let setup = Setup {
-        runtime: executable(&disk, &folder, "gpuslice-runtime")?,
-        hook: executable(&disk, &folder, "gpuslice-hook")?,
-        config: own_config(&disk, args.config.clone())?,
+        runtime: executable(&disk, &folder, SHIM)?,
+        hook: executable(&disk, &folder, HOOK)?,
+        config: own_config(&disk, named)?,
     };
     let plan = engine.install(&disk, &engine_config, &setup)?;
     if args.target.carry_out(&plan, &disk, &engine_config, "is already set up")? {
-        println!("{}", first_use(engine));
+        output::line(first_use(engine))?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -42,22 +49,27 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn executable(disk: &Disk, folder: &Path, name: &str) -> Result<String> {
     let path = folder.join(name);
     ensure!(
-        disk.locate(&path)?.is_file(),
-        "the host has no {}; name the folder that holds it with --bin-dir",
+        is_executable(&disk.locate(&path)?),
+        "the host has no executable {}; name the folder that holds it with --bin-dir",
         path.display()
     );
     unicode(path)
 }
 
 /// The config that the engine must be told of. It is read now, since a fault in it would stop every container later.
-fn own_config(disk: &Disk, flag: Option<PathBuf>) -> Result<Option<String>> {
-    let named =
-        flag.or_else(|| std::env::var_os(config::PATH_VARIABLE).filter(|path| !path.is_empty()).map(Into::into));
+fn own_config(disk: &Disk, named: Option<PathBuf>) -> Result<Option<String>> {
     let path = std::path::absolute(named.unwrap_or_else(|| config::DEFAULT_PATH.into()))?;
     let is_default = path == Path::new(config::DEFAULT_PATH);
     let file = disk.source(&path)?;
-    ensure!(is_default || file.saved().is_some(), "the host has no config file {}", path.display());
-    Config::parse(&file.text, &path)?;
+    ensure!(
+        is_default || file.saved().is_some(),
+        "the host has no config file {}; name another with --config",
+        path.display()
+    );
+    for given in Config::parse(&file.text, &path)?.given_paths() {
+        let (config, missing) = (path.display(), given.display());
+        ensure!(disk.locate(given)?.exists(), "{config} names {missing}, which the host lacks; correct the path");
+    }
     (!is_default).then(|| unicode(path)).transpose()
 }
 

@@ -42,8 +42,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
     let Updated { before, after } = admission::update(&config, &args.id, &change)?;
 
-    let status = Observer::new(&config).status(&after);
+    let mut status = Observer::new(&config).status(&after);
     if args.json {
+        super::ps::add_utilisation(&config, std::slice::from_mut(&mut status));
         output::json(&status)?;
     } else {
         let name = output::slice_name(&after.id, after.pod.as_ref());

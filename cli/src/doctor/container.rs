@@ -1,5 +1,4 @@
 //! The last check: a real container allocates past a small limit.
-#![forbid(unsafe_code)]
 
 use std::process::Command;
 
@@ -28,7 +27,7 @@ pub fn check(config: &Config) -> Finding {
 fn run_probe(config: &Config, limit: Bytes) -> Result<String, String> {
     let gpuslice = std::env::current_exe().map_err(|error| error.to_string())?;
     let mut command = Command::new(&gpuslice);
-    command.args(["run", "--memory", &format!("{}Mi", limit.0 >> 20), "--"]).arg(&gpuslice);
+    command.args(["run", "--memory", &format!("{}Mi", limit.whole_mib()), "--"]).arg(&gpuslice);
     command.args(["doctor", "--probe", &limit.0.to_string()]).current_dir("/");
     // The operator's own shell may hide the cards, or add to the request.
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));

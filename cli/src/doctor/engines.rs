@@ -1,13 +1,13 @@
 //! Each engine's config, as it is on disk.
-#![forbid(unsafe_code)]
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use gpuslice_node::runtime::which;
 
-use super::{Finding, Status, is_executable, output_of};
+use super::{Finding, Status, output_of};
 use crate::engine::{Disk, Engine};
 
 /// The engines that the host has. It may well use gpuslice with only one: every Docker host has a containerd too.
@@ -16,7 +16,7 @@ pub fn all() -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let mut unused = Vec::new();
     for &engine in Engine::value_variants() {
-        let is_installed = in_path(Path::new(engine.program())).is_some();
+        let is_installed = which(Path::new(engine.program())).is_some();
         match check(engine, &disk, None) {
             Ok(Some(found)) => findings.extend(found),
             Ok(None) if is_installed => unused.push(engine),
@@ -27,7 +27,7 @@ pub fn all() -> Result<Vec<Finding>> {
     let status = if findings.is_empty() { Status::Warning } else { Status::Skipped };
     findings.extend(unused.into_iter().map(|engine| Finding { status, ..not_set_up(engine, None) }));
     if findings.is_empty() {
-        findings.push(Finding::skipped("engines", "none is in PATH; `gpuslice run` needs none"));
+        findings.push(Finding::skipped("engines", "none is installed; `gpuslice run` needs none"));
     }
     Ok(findings)
 }
@@ -45,8 +45,10 @@ fn check(engine: Engine, disk: &Disk, named_config: Option<&Path>) -> Result<Opt
     let config = named_config.map_or_else(|| engine.default_config(disk), |path| Ok(path.to_owned()))?;
     let Some(program) = engine.editor().registered(disk, &config)? else { return Ok(None) };
     let mut faults = engine.editor().faults(disk, &config)?;
-    match in_path(&program) {
-        None => faults.push(format!("{} names {}, which is missing", config.display(), program.display())),
+    match which(&program) {
+        None => {
+            faults.push(format!("{} names {}, which is missing or cannot be run", config.display(), program.display()))
+        }
         Some(program) => faults.extend(output_of(Command::new(program).arg("--version")).err()),
     }
     if faults.is_empty() {
@@ -67,10 +69,4 @@ fn cure(engine: Engine, config: Option<&Path>) -> String {
     let flag = config.map(|config| format!(" --engine-config {}", config.display())).unwrap_or_default();
     let reload = engine.reload().map(|command| format!(", then {command}")).unwrap_or_default();
     format!("gpuslice install {engine}{flag}{reload}")
-}
-
-/// A bare name is looked for in `PATH`; joining leaves an absolute one as it is.
-fn in_path(program: &Path) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).map(|folder| folder.join(program)).find(|candidate| is_executable(candidate))
 }

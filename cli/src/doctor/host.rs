@@ -1,5 +1,4 @@
 //! What every container needs of the host, whatever the engine.
-#![forbid(unsafe_code)]
 
 use std::path::Path;
 use std::process::Command;
@@ -7,11 +6,12 @@ use std::process::Command;
 use caps::{CapSet, Capability};
 use gpuslice_node::config::Config;
 use gpuslice_node::driver::{Inventory, Survey, nodes};
+use gpuslice_node::runtime::{HOOK, SHIM, is_executable};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-use super::{Finding, Status, is_executable, output_of};
+use super::{Finding, Status, output_of};
 
 const CAPABILITIES: [(Capability, &str); 5] = [
     (Capability::CAP_SYS_ADMIN, "to mount the limiter"),
@@ -26,8 +26,7 @@ pub fn config(config: &gpuslice_node::Result<Config>) -> Finding {
         Ok(config) => config,
         Err(error) => return Finding::fault("config", error, "mend the file, or remove it: every key has a default"),
     };
-    let mut named = config.preload.iter().chain(config.mounts.iter().map(|mount| &mount.source));
-    match (&config.file, named.find(|path| !path.exists())) {
+    match (&config.file, config.given_paths().find(|path| !path.exists())) {
         (_, Some(path)) => Finding::fault(
             "config",
             format!("{} is missing", path.display()),
@@ -59,7 +58,7 @@ pub fn kernel() -> Finding {
 }
 
 pub fn executables(folder: &Path) -> Finding {
-    let paths = ["gpuslice-runtime", "gpuslice-hook"].map(|name| folder.join(name));
+    let paths = [SHIM, HOOK].map(|name| folder.join(name));
     match paths.iter().find(|path| !is_executable(path)) {
         None => Finding::ok("executables", format!("gpuslice {} in {}", env!("CARGO_PKG_VERSION"), folder.display())),
         Some(path) => Finding::fault(
@@ -111,7 +110,7 @@ fn version(config: &Config, inventory: &Inventory) -> Finding {
 
 /// The shim passes `--version` on, so this finds the next runtime exactly as a container would.
 pub fn runtime(folder: &Path) -> Finding {
-    match output_of(Command::new(folder.join("gpuslice-runtime")).arg("--version")) {
+    match output_of(Command::new(folder.join(SHIM)).arg("--version")) {
         Ok(text) => Finding::ok("runtime", text.lines().find(|line| !line.starts_with("gpuslice")).unwrap_or("runs")),
         Err(message) => Finding::from_message("runtime", message, "install runc, or mend `runtime` in the config file"),
     }

@@ -3,11 +3,10 @@
 pub mod container;
 pub mod engines;
 pub mod host;
+#[allow(unsafe_code)]
 pub mod probe;
 
 use std::fmt::{self, Display};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use gpuslice_node::text::printable;
@@ -67,10 +66,6 @@ impl Display for Finding {
         writeln!(formatter, "{status:8} {:12} {}", self.check, printable(&self.detail))?;
         self.cure.iter().try_for_each(|cure| writeln!(formatter, "{:21} cure: {}", "", printable(cure)))
     }
-}
-
-fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 /// What a command prints, or else its last words.

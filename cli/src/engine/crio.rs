@@ -33,6 +33,7 @@ impl Editor for Crio {
         }
 
         let mut plan = Plan::default();
+        plan.note_next_runtime(settings.default_handler().and_then(|handler| handler["runtime_path"].as_str()));
         if before.as_ref() != Some(&handler) {
             plan.write(&file, &toml::set(&file.text, TABLE, &handler)?);
         }
@@ -101,7 +102,7 @@ mod tests {
         let packaged = "[crio.runtime]\ndefault_runtime = 'crun'\n[crio.runtime.runtimes.crun]\n\
                         runtime_path = '/usr/libexec/crio/crun'\nmonitor_path = '/usr/libexec/crio/conmon'\n";
         let mut host = Host::with(&[("/etc/crio/crio.conf.d/10-crio.conf", packaged)]);
-        host.install(Engine::CriO).unwrap();
+        assert!(host.install(Engine::CriO).unwrap().notes[0].contains("/usr/libexec/crio/crun"));
         assert!(host.text(CONFIG).contains("monitor_path = \"/usr/libexec/crio/conmon\""));
         assert!(!host.text(CONFIG).contains("crun"));
         host.uninstall(Engine::CriO).unwrap();

@@ -56,7 +56,8 @@ impl Disk {
             None => None,
         };
         match &change.after {
-            Some(after) => replace(&path, after, like.as_ref(), if change.executable { 0o755 } else { 0o644 }),
+            Some(after) if change.executable => replace(&path, after, None, 0o755),
+            Some(after) => replace(&path, after, like.as_ref(), 0o644),
             // The name itself goes: a link left dangling would stop the engine.
             None => fs::remove_file(self.locate(&change.path.with_file_name(""))?.join(file_name(&change.path))),
         }
@@ -89,6 +90,10 @@ impl Files for Disk {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(failure("read", path, &error)),
         }
+    }
+
+    fn is_executable(&self, path: &Path) -> bool {
+        self.locate(path).is_ok_and(|path| gpuslice_node::runtime::is_executable(&path))
     }
 
     fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>> {

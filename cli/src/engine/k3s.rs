@@ -21,6 +21,9 @@ const BASE: &str = "{{ template \"base\" . }}\n";
 const BEGIN: &str = "# Added by `gpuslice install`, down to the closing comment.\n";
 const END: &str = "# End of gpuslice's part.";
 
+/// k3s gives its own handlers the cgroup driver in the same way.
+const CGROUP_DRIVER: &str = "  SystemdCgroup = {{ .SystemdCgroup }}\n";
+
 /// The template that k3s reads; with none, the one for the config version that it wrote last.
 pub fn template(files: &dyn Files) -> Result<PathBuf> {
     let folder = Path::new(FOLDER);
@@ -42,12 +45,19 @@ impl Editor for K3s {
         }
         let file = files.source(config)?;
         let version = if config.ends_with(TEMPLATE_V3) || file.text.contains("io.containerd.cri.v1.") { 3 } else { 2 };
-        let handler = containerd::handler(&Value::Null, &Value::Null, &setup.runtime);
-        // `options` is the last table. k3s gives its own handlers the cgroup driver in the same way.
-        let tables = toml::render(&containerd::handler_path(version, HANDLER), &handler)?;
-        let block = format!("{BEGIN}{tables}  SystemdCgroup = {{{{ .SystemdCgroup }}}}\n{END}\n");
+        let (part, path) = (our_part(&file)?, containerd::handler_path(version, HANDLER));
+        let existing = part.clone().map(|part| handler_in(&file, part, &path)).transpose()?.unwrap_or_default();
+        let handler = containerd::handler(&existing, &Value::Null, &setup.runtime);
+        let mut block = BEGIN.to_owned();
+        for line in toml::render(&path, &handler)?.split_inclusive('\n') {
+            block += line;
+            if line.starts_with("  BinaryName = ") && handler["options"]["SystemdCgroup"].is_null() {
+                block += CGROUP_DRIVER;
+            }
+        }
+        block += &format!("{END}\n");
 
-        let text = match our_part(&file)? {
+        let text = match part {
             Some(part) => [&file.text[..part.start], &block, &file.text[part.end..]].concat(),
             None if file.text.trim().is_empty() => append(BASE, &block),
             None => append(&file.text, &block),
@@ -89,6 +99,15 @@ impl Editor for K3s {
             None => Ok(vec![format!("k3s has not yet written the handler into {}", rendered.display())]),
         }
     }
+}
+
+/// The handler in our block, with any keys that the operator has added.
+fn handler_in(file: &Source, part: Range<usize>, path: &[&str]) -> Result<Value> {
+    let block = file.text[part.clone()].replace(CGROUP_DRIVER.trim(), "");
+    let tables: Value = toml_edit::de::from_str(&block).map_err(|_| {
+        file.fault_at(part.start, "gpuslice's part was changed into something other than plain TOML keys")
+    })?;
+    Ok(toml::get(&tables, path).cloned().unwrap_or_default())
 }
 
 /// Where our block stands, after a check of what can be checked without running the template.
@@ -148,6 +167,16 @@ mod tests {
         assert!(host.text(&path(TEMPLATE_V2)).starts_with(before) && !host.has(&path(TEMPLATE_V3)));
         host.uninstall(Engine::K3s).unwrap();
         assert_eq!(host.text(&path(TEMPLATE_V2)), before);
+    }
+
+    #[test]
+    fn a_key_that_was_added_to_the_handler_stays() {
+        let (mut host, template) = (Host::with(&[]), path(TEMPLATE_V2));
+        host.install(Engine::K3s).unwrap();
+        host.set(&template, host.text(&template).replace("  runtime_type", "  snapshotter = 'zfs'\n  runtime_type"));
+        host.setup.runtime = "/opt/gpuslice-runtime".into();
+        host.install(Engine::K3s).unwrap();
+        assert!(["zfs", "/opt/", CGROUP_DRIVER].iter().all(|part| host.text(&template).contains(part)));
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! The container engines' configs: what `install` adds, what `uninstall` takes away and what `doctor` looks for.
 //!
 //! An editor reads through [`Files`] and answers with a [`Plan`]. Only [`Disk`] touches the file system.
-#![forbid(unsafe_code)]
 
 mod containerd;
 mod crio;
@@ -24,6 +23,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
+use gpuslice_node::config::PATH_VARIABLE;
 
 pub use self::disk::Disk;
 pub use self::plan::{Change, Plan};
@@ -58,6 +58,8 @@ pub trait Files {
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
     /// The files that match a pattern, sorted.
     fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>>;
+
+    fn is_executable(&self, path: &Path) -> bool;
 
     fn source(&self, path: &Path) -> Result<Source> {
         Source::decode(path, self.read(path)?)
@@ -119,6 +121,19 @@ impl Engine {
         }
     }
 
+    /// The config of its own that an earlier `install` gave the engine. Another `install` must not take it away.
+    pub fn registered_config(self, files: &dyn Files, config: &Path) -> Result<Option<PathBuf>> {
+        let launcher = launcher_path(config);
+        let words = if self == Self::Podman {
+            podman::variables(files, config)?
+        } else if self.editor().registered(files, config)?.as_ref() == Some(&launcher) {
+            shlex::split(&files.source(&launcher)?.text).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
+        Ok(words.iter().find_map(|word| word.strip_prefix(PATH_VARIABLE)?.strip_prefix('=')).map(Into::into))
+    }
+
     /// Plans the entry for `setup`. No engine passes `GPUSLICE_CONFIG` to a runtime, and containerd passes no
     /// arguments, so with a config of its own the shim is started through a script that names it.
     pub fn install(self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
@@ -129,12 +144,12 @@ impl Engine {
         let through_launcher = Setup { runtime: launcher.path.to_string_lossy().into_owned(), ..setup.clone() };
         let mut plan = self.editor().install(files, config, &through_launcher)?;
         let script = format!(
-            "#!/bin/sh\n{}export GPUSLICE_CONFIG={}\nexec {} \"$@\"\n",
+            "#!/bin/sh\n{}export {PATH_VARIABLE}={}\nexec {} \"$@\"\n",
             toml::MARK,
             shlex::try_quote(own_config)?,
             shlex::try_quote(&setup.runtime)?
         );
-        plan.write_script_first(&launcher, &script);
+        plan.write_script_first(&launcher, &script, files.is_executable(&launcher.path));
         Ok(plan)
     }
 }

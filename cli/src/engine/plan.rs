@@ -37,8 +37,8 @@ impl Plan {
     }
 
     /// First, so that no config ever names a script that is not there.
-    pub(super) fn write_script_first(&mut self, file: &Source, script: &str) {
-        if file.saved() != Some(script) {
+    pub(super) fn write_script_first(&mut self, file: &Source, script: &str, is_executable: bool) {
+        if file.saved() != Some(script) || !is_executable {
             self.changes.insert(0, Change { executable: true, ..Change::of(file, Some(script.to_owned())) });
         }
     }

@@ -45,7 +45,9 @@ impl Target {
                 report += &change.diff();
                 continue;
             }
-            let backup = disk.apply(change, &folder_for_extras(config))?;
+            let backup = disk.apply(change, &folder_for_extras(config)).inspect_err(|_| {
+                let _ = std::io::stdout().write_all(report.as_bytes());
+            })?;
             let verb = if change.after.is_some() { "Wrote" } else { "Removed" };
             let backup = backup.map(|backup| format!(" (backup: {})", backup.display())).unwrap_or_default();
             report += &format!("{verb} {}{backup}.\n", change.path.display());

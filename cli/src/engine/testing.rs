@@ -39,6 +39,14 @@ impl Host {
         path.map(|path| path.display().to_string())
     }
 
+    pub fn faults(&self, engine: Engine) -> Vec<String> {
+        engine.editor().faults(self, &engine.default_config(self).unwrap()).unwrap()
+    }
+
+    pub fn set(&mut self, path: &str, text: String) {
+        self.files.insert(path.into(), text);
+    }
+
     pub fn text(&self, path: &str) -> &str {
         &self.files[Path::new(path)]
     }
@@ -64,6 +72,10 @@ impl Host {
 impl Files for Host {
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         Ok(self.files.get(path).map(|text| text.clone().into_bytes()))
+    }
+
+    fn is_executable(&self, path: &Path) -> bool {
+        self.files.contains_key(path)
     }
 
     fn glob(&self, pattern: &Path) -> Result<Vec<PathBuf>> {

@@ -17,8 +17,8 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{getgid, getgroups, getuid};
 use serde_json::{Value, json};
 
+use super::complaint::Workarounds;
 use super::init;
-use super::launch::Workarounds;
 
 /// Removed when it is dropped.
 pub struct Bundle {

@@ -18,34 +18,9 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
 use super::bundle::Bundle;
+use super::complaint::Workarounds;
 use super::signals::Passed;
 use super::{NOT_STARTED, init, shell_status};
-
-/// Ways round a host that was not set up for containers. Each is tried only after the runtime has complained.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Workarounds {
-    /// The root is the kernel's initial RAM disk, which `pivot_root` refuses.
-    no_pivot: bool,
-    /// cgroups are not mounted, or only read-only.
-    own_cgroup_mount: bool,
-    /// No cgroup can be made. The container still has only its own cards' nodes.
-    pub no_cgroup: bool,
-}
-
-impl Workarounds {
-    pub fn after(self, complaint: &str) -> Option<Self> {
-        let about_cgroups = complaint.contains("cgroup") || complaint.contains("bpf");
-        match self {
-            _ if complaint.contains("gpuslice: ") => None,
-            Self { no_pivot: false, .. } if complaint.contains("pivot") => Some(Self { no_pivot: true, ..self }),
-            Self { own_cgroup_mount: false, no_cgroup: false, .. } if about_cgroups => {
-                Some(Self { own_cgroup_mount: true, ..self })
-            }
-            Self { no_cgroup: false, .. } if about_cgroups => Some(Self { no_cgroup: true, ..self }),
-            _ => None,
-        }
-    }
-}
 
 pub enum Outcome {
     Ended(u8),
@@ -191,12 +166,4 @@ fn hold_complaints(stderr: ChildStderr) -> String {
         }
     }
     held
-}
-
-/// The hook's own message, where the runtime has wrapped one in its own words; else all of the complaint.
-pub fn reason(complaint: &str) -> String {
-    match complaint.split_once("stderr: gpuslice: ") {
-        Some((_, rest)) => format!("gpuslice: {}\n", rest.split("\\n").next().unwrap_or(rest).trim_end()),
-        None => complaint.into(),
-    }
 }

@@ -5,7 +5,10 @@
 //! owner. Signals reach it over a socket, whose end also tells it that this process has been killed.
 
 mod bundle;
+mod complaint;
+#[allow(unsafe_code)]
 pub mod init;
+#[allow(unsafe_code)]
 mod launch;
 mod signals;
 
@@ -15,13 +18,15 @@ use std::process::{ExitCode, ExitStatus};
 
 use anyhow::{Result, bail};
 use gpuslice_node::config::Config;
+use gpuslice_node::guard::Action;
 use gpuslice_node::request::Names;
 use gpuslice_node::system::random_key;
 use gpuslice_node::text::excerpt;
 use gpuslice_node::{admission, log};
 
 use bundle::Bundle;
-use launch::{Launch, Outcome, Workarounds};
+use complaint::Workarounds;
+use launch::{Launch, Outcome};
 
 /// The exit status when the container did not start, as in `docker run`.
 pub const NOT_STARTED: u8 = 125;
@@ -49,11 +54,14 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
                 match workarounds.after(&complaint) {
                     Some(more) => workarounds = more,
                     None => {
-                        eprint!("{}", launch::reason(&complaint));
+                        eprint!("{}", complaint::reason(&complaint));
                         return Ok(status.into());
                     }
                 }
                 log!(Info, "trying again with {workarounds:?}, after: {}", complaint.trim());
+                if workarounds.no_cgroup && config.guard == Action::Kill {
+                    log!(Warn, "no cgroup can be made here, so the guard can report this slice but not kill in it");
+                }
             }
         }
     }

@@ -1,15 +1,15 @@
-//! The daemon. One thread watches, and each scrape is answered by a thread of its own, so neither holds up the other.
-
-#![forbid(unsafe_code)]
+//! The daemon. The guard, the reading of ledgers and each scrape have a thread of their own, so none holds up another.
 
 mod http;
 mod metrics;
 
 use std::net::SocketAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::ensure;
 use gpuslice_node::config::Config;
 use gpuslice_node::guard::{Action, Findings, Guard};
 use gpuslice_node::state::Store;
@@ -23,10 +23,14 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// A watcher that has been silent for this long hangs, most likely in the driver.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
+/// After this many seconds of that, the daemon ends, so that whatever runs it starts another.
+const SILENT_SECONDS_TO_END: u32 = 120;
+
 struct Daemon {
     config: Config,
     driver: Driver,
     last_look: Mutex<Look>,
+    last_sweep: Mutex<Result<()>>,
     /// Scrapes take turns, so that many at once take no more memory than one.
     scraping: Mutex<()>,
 }
@@ -45,9 +49,10 @@ pub fn run(config: Config, address: SocketAddr) -> anyhow::Result<()> {
     stop.thread_block()?;
 
     let driver = Driver::open(&config)?;
-    let outcome = Err(Error::Host("it is starting".into()));
-    let last_look = Mutex::new(Look { ended: Instant::now(), outcome, findings: Findings::default() });
-    let daemon = Arc::new(Daemon { config, driver, last_look, scraping: Mutex::new(()) });
+    let starting = || Err(Error::Host("it is starting".into()));
+    let last_sweep = Mutex::new(starting());
+    let last_look = Mutex::new(Look { ended: Instant::now(), outcome: starting(), findings: Findings::default() });
+    let daemon = Arc::new(Daemon { config, driver, last_look, last_sweep, scraping: Mutex::new(()) });
     http::listen(address, daemon.clone())?;
     let guard = match daemon.config.guard {
         Action::Off => "is off",
@@ -55,29 +60,42 @@ pub fn run(config: Config, address: SocketAddr) -> anyhow::Result<()> {
         Action::Kill => "kills",
     };
     eprintln!("gpuslice: serving http://{address}/metrics; the guard {guard}");
-    thread::Builder::new().name("watch".into()).spawn(move || daemon.watch())?;
-    stop.wait()?;
+    let start = |name: &str, work: fn(&Daemon) -> !| {
+        let daemon = daemon.clone();
+        thread::Builder::new().name(name.into()).spawn(move || work(&daemon))
+    };
+    let workers = [start("watch", Daemon::watch)?, start("sweep", Daemon::keep_sweeping)?];
+    let (asked, is_asked) = mpsc::channel();
+    thread::Builder::new().name("signals".into()).spawn(move || asked.send(stop.wait()))?;
+
+    // Seconds are counted, and not read off the clock, which also runs while this process is stopped.
+    let mut silent_seconds = 0;
+    while is_asked.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+        ensure!(!workers.iter().any(thread::JoinHandle::is_finished), "a thread of serve has failed; start it again");
+        silent_seconds = if lock(&daemon.last_look).ended.elapsed() > LONGEST_SILENCE { silent_seconds + 1 } else { 0 };
+        ensure!(silent_seconds < SILENT_SECONDS_TO_END, "the guard hangs; see whether nvidia-smi works");
+    }
     Ok(())
 }
 
 impl Daemon {
     fn watch(&self) -> ! {
-        let (mut guard, mut next_sweep, mut swept) = (Guard::new(&self.config), Instant::now(), Ok(()));
-        let mut last_outcome = Ok(());
+        let mut guard = Guard::new(&self.config);
         loop {
-            let looked = guard.look(&self.driver.nvml, &self.driver.survey.inventory.cards);
-            if Instant::now() >= next_sweep {
-                (swept, next_sweep) = (self.sweep(), Instant::now() + SWEEP_EVERY);
-            }
-            let outcome = looked.and(swept.clone());
-            if outcome != last_outcome
-                && let Err(error) = &outcome
-            {
-                log!(Error, "{error}");
-            }
-            last_outcome = outcome.clone();
-            *lock(&self.last_look) = Look { ended: Instant::now(), outcome, findings: guard.findings.clone() };
+            let outcome = guard.look(&self.driver.nvml, &self.driver.survey.inventory.cards);
+            let look = Look { ended: Instant::now(), outcome: outcome.clone(), findings: guard.findings.clone() };
+            let before = std::mem::replace(&mut *lock(&self.last_look), look);
+            log_if_new(&outcome, &before.outcome);
             thread::sleep(guard.pause());
+        }
+    }
+
+    fn keep_sweeping(&self) -> ! {
+        loop {
+            let outcome = self.sweep();
+            let before = std::mem::replace(&mut *lock(&self.last_sweep), outcome.clone());
+            log_if_new(&outcome, &before);
+            thread::sleep(SWEEP_EVERY);
         }
     }
 
@@ -100,7 +118,7 @@ impl Daemon {
             silence if silence > LONGEST_SILENCE => {
                 Err(Error::Host(format!("the last look was {} s ago; see whether nvidia-smi works", silence.as_secs())))
             }
-            _ => look.outcome.clone(),
+            _ => look.outcome.clone().and(lock(&self.last_sweep).clone()),
         }
     }
 
@@ -109,6 +127,14 @@ impl Daemon {
         let snapshot = self.driver.snapshot(&self.config)?;
         let findings = (self.config.guard != Action::Off).then(|| lock(&self.last_look).findings.clone());
         Ok(metrics::Scrape { snapshot, findings, healthy: self.health().is_ok() }.into_text()?)
+    }
+}
+
+fn log_if_new(outcome: &Result<()>, before: &Result<()>) {
+    if let Err(error) = outcome
+        && outcome != before
+    {
+        log!(Error, "{error}");
     }
 }
 

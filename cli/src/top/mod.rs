@@ -1,7 +1,5 @@
 //! The live view. `model` keeps what was seen, `rows` words it, and `view` lays it out.
 
-#![forbid(unsafe_code)]
-
 mod model;
 mod rows;
 mod view;

@@ -69,7 +69,7 @@ impl Editor for Containerd {
                 if toml::get(&part.settings, &path).is_none() {
                     continue;
                 }
-                if config.default_handler_name(version) == HANDLER {
+                if [2, 3].into_iter().any(|version| config.default_handler_name(version) == HANDLER) {
                     return Err(super::still_the_default(main, "default_runtime_name"));
                 }
                 text = toml::remove(&text, &path)?;
@@ -105,8 +105,8 @@ impl Editor for Containerd {
         if !ours["runtime_type"].is_string() {
             faults.push("the handler has no `runtime_type`".to_owned());
         }
-        let systemd = |handler: &Value| handler["options"]["SystemdCgroup"] == true;
-        if systemd(&ours) != systemd(&model_handler(&config, version)) {
+        let model = model_handler(&config, version);
+        if model.is_object() && uses_systemd(&ours) != uses_systemd(&model) {
             faults.push("the handler's `SystemdCgroup` differs from the default handler's".to_owned());
         }
         let part = config.cri_part(version);
@@ -119,13 +119,17 @@ impl Editor for Containerd {
 
 const CRI_IS_DISABLED: &str = "`disabled_plugins` switches CRI off; pods get the handler once you remove it from there";
 
-/// Our handler: what is there already, under the model's settings, under what gpuslice needs.
+/// Our handler: the model's settings, under what is there already, under what gpuslice needs.
 pub fn handler(existing: &Value, model: &Value, runtime: &str) -> Value {
     let mut handler = json!({"runtime_type": RUNC_SHIM});
-    for layer in [existing, model].into_iter().filter(|layer| layer.is_object()) {
+    for layer in [model, existing].into_iter().filter(|layer| layer.is_object()) {
         merge(&mut handler, layer);
     }
     merge(&mut handler, &json!({"runtime_type": RUNC_SHIM, "options": {"BinaryName": runtime}}));
+    // It must be the kubelet's cgroup driver, as the model's is.
+    if model.is_object() && uses_systemd(&handler) != uses_systemd(model) {
+        handler["options"]["SystemdCgroup"] = uses_systemd(model).into();
+    }
     for (key, needed) in ANNOTATIONS {
         let mut patterns: Vec<&str> = Vec::new();
         for pattern in strings(&existing[key]).chain(strings(&model[key])).chain(needed.iter().copied()) {
@@ -145,6 +149,10 @@ fn model_handler(config: &Config, version: u64) -> Value {
     let mut handlers = names.map(|name| config.merged(&handler_path(version, name))).filter(Value::is_object);
     let like_runc = |kind: &str| kind.is_empty() || kind.starts_with("io.containerd.runc.");
     handlers.find(|handler| handler["runtime_type"].as_str().is_none_or(like_runc)).unwrap_or_default()
+}
+
+fn uses_systemd(handler: &Value) -> bool {
+    handler["options"]["SystemdCgroup"] == true
 }
 
 fn built_in_runc() -> Value {

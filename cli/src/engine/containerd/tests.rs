@@ -78,7 +78,7 @@ fn nvidias_runtime_as_the_default_is_named_as_the_next_runtime() {
 #[test]
 fn a_handler_written_by_hand_is_completed_and_its_faults_are_named() {
     let config = format!(
-        "version = 3\n[{V3}.runtimes.runc]\noptions.SystemdCgroup = true\n\
+        "version = 3\n[{V3}.runtimes.runc]\nsnapshotter = ''\noptions.SystemdCgroup = true\n\
          [{V3}.runtimes.gpuslice]\nsnapshotter = 'zfs'\npod_annotations = ['mine/*']\n"
     );
     let mut host = Host::with(&[(MAIN, &config)]);
@@ -88,6 +88,15 @@ fn a_handler_written_by_hand_is_completed_and_its_faults_are_named() {
     assert_eq!(faults(&host), Vec::<String>::new());
     let ours = handler_in(&host, MAIN, 3, HANDLER);
     assert_eq!((&ours["snapshotter"], &ours["pod_annotations"][0]), (&json!("zfs"), &json!("mine/*")));
+}
+
+#[test]
+fn the_cgroup_driver_follows_the_default_handler_back_too() {
+    let mut host = installed(&[(MAIN, &format!("version = 3\n[{V3}.runtimes.runc]\noptions.SystemdCgroup = true\n"))]);
+    host.set(MAIN, host.text(MAIN).replacen("options.SystemdCgroup = true\n", "", 1));
+    assert_eq!(host.faults(Containerd).len(), 1);
+    host.install(Containerd).unwrap();
+    assert_eq!(host.faults(Containerd).len(), 0);
 }
 
 #[test]

@@ -45,15 +45,12 @@ spec:
           {{- include "gpuslice.onNode" . | nindent 10 }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
-          # It also leaves the driver's answer in the state folder, where the agent reads it.
+          # No liveness probe: serve ends by itself if it hangs, and no restart mends what else /healthz reports.
+          # This one also leaves the driver's answer in the state folder, where the agent reads it.
           readinessProbe:
             exec: {command: [gpuslice, gpus]}
             periodSeconds: 15
             timeoutSeconds: 30
-          livenessProbe:
-            httpGet: {port: metrics, path: /healthz}
-            periodSeconds: 30
-            timeoutSeconds: 10
           resources: {{ toJson .Values.resources.serve }}
         # The one container with a token has no privilege, and can only read the node's record of slices.
         - name: agent
