@@ -12,7 +12,7 @@ from statistics import median
 from bench.results import Row
 from bench.scale import milliseconds
 from bench.stage import Case, Stage
-from harness import BIN, REAL, GiB, Machine, MiB, Session
+from harness import BIN, GiB, Machine, MiB, Session
 
 GROWTH = 10
 ROUNDS = 31
@@ -58,7 +58,7 @@ def memory_info(crowded: Crowded) -> float:
 
 
 def ps(crowded: Crowded) -> float:
-    command, env = [BIN / "gpuslice", "ps"], crowded.machine.env
+    command, env = [str(BIN / "gpuslice"), "ps"], crowded.machine.env
     return milliseconds(lambda: subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True))
 
 
@@ -93,8 +93,7 @@ def compare(stage: Stage, things: str, few: int, add: Callable[[Session, int], N
 
 
 def processes(stage: Stage) -> Iterator[Row]:
-    # A real driver takes many minutes to start a thousand.
-    return compare(stage, "processes", 20 if REAL else 100, add_processes)
+    return compare(stage, "processes", 100, add_processes)
 
 
 def exports(stage: Stage) -> Iterator[Row]:

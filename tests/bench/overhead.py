@@ -85,22 +85,4 @@ def calls(stage: Stage) -> Iterator[Row]:
     yield from allocations(", with 20,000 live blocks")
 
 
-def crowd(stage: Stage) -> Iterator[Row]:
-    """Processes that start at once and make no context, as 200 contexts would not fit on a card."""
-
-    def start_all(side: Side, count: int) -> float:
-        parent = stage.tenant(side)
-        children = [parent.spawn() for _ in range(count)]
-        for child in children:
-            child.send("device", 0)
-        replies = [child.receive() for child in children]
-        assert all(reply.get("error") == 0 for reply in replies), replies
-        parent.kill()
-        return float(max(reply["ns"] for reply in replies) / 1e6)
-
-    for count in (20, 200):
-        bare, sliced = start_all("bare", count), start_all("gpuslice", count)
-        yield Row(f"the slowest `cuInit` of {count} at once", "ms", sliced, bare, more={"ratio": sliced / bare})
-
-
-CASES = [Case("overhead/start", start), Case("overhead/calls", calls), Case("crowd", crowd, timeout=180)]
+CASES = [Case("overhead/start", start), Case("overhead/calls", calls)]

@@ -33,7 +33,7 @@ TARGETS: dict[str, tuple[str, int | None]] = {
     "one more container's whole life": ("ms", None),
     "`update`": ("ms", None),
 }
-MOST_GROWTH = 12
+MOST_GROWTH = 10
 
 
 class Crowd:

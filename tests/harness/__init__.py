@@ -10,7 +10,7 @@ the folder of the executables if it is not `target/release`.
 """
 
 from harness.bundle import Bundle
-from harness.common import BIN, OUT_OF_MEMORY, REAL, SLACK, TIMEOUT, WORKLOAD, GiB, KiB, MiB, eventually
+from harness.common import BIN, OUT_OF_MEMORY, REAL, SLACK, TIMEOUT, UNKNOWN, WORKLOAD, GiB, KiB, MiB, eventually
 from harness.machine import Card, Machine
 from harness.workload import Session, Workload
 
@@ -20,6 +20,7 @@ __all__ = [
     "REAL",
     "SLACK",
     "TIMEOUT",
+    "UNKNOWN",
     "WORKLOAD",
     "Bundle",
     "Card",

@@ -36,9 +36,8 @@ class Bundle:
             (self.rootfs / folder).mkdir(parents=True)
         (self.rootfs / "tmp").chmod(0o1777)
         self.add_program(WORKLOAD, "workload")
-        libc = next(library for library in _libraries(WORKLOAD) if library.name == "libc.so.6")
-        for part in _GLIBC_PARTS:
-            self.add_file(libc.with_name(part))
+        for library in glibc():
+            self.add_file(library)
         machine.cleanup.callback(self.call, "delete", "--force", name, check=False)
 
     def add_file(self, source: Path, destination: Path | str = "") -> None:
@@ -87,6 +86,12 @@ class Bundle:
     def exec(self, *options: object) -> Session:
         """Starts another workload in the running container, with options of `runc exec`."""
         return self._machine.start(self.command("exec", *options, self.id, "/bin/workload"), name=self.id)
+
+
+def glibc() -> list[Path]:
+    """The host's libraries that the workload and the driver's libraries need."""
+    libc = next(library for library in _libraries(WORKLOAD) if library.name == "libc.so.6")
+    return [*_libraries(WORKLOAD), *map(libc.with_name, _GLIBC_PARTS)]
 
 
 @cache

@@ -1,5 +1,6 @@
 """`gpuslice serve` on a machine, and its metrics."""
 
+import os
 import re
 import socket
 import urllib.error
@@ -23,9 +24,11 @@ class Sample:
 
 
 def free_address() -> str:
+    """On a loopback address of this process's own, so that no other worker takes the port before it is used."""
+    host = socket.inet_ntoa((127 << 24 | 1 << 23 | os.getpid()).to_bytes(4))
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+        probe.bind((host, 0))
+        return f"{host}:{probe.getsockname()[1]}"
 
 
 def get(address: str, path: str, method: str = "GET") -> tuple[int, str]:

@@ -26,6 +26,17 @@ def driver_root(machine: Machine) -> Path:
     return Path(machine.folder / machine.settings["driver_root"])
 
 
+def bind_dev(machine: Machine, bundle: Bundle) -> Path:
+    """Gives the bundle a `/dev` that is a folder of the host, and returns that."""
+    dev = machine.folder / "dev"
+    (dev / "shm").mkdir(parents=True)
+    bundle.spec["mounts"] = [mount for mount in bundle.spec["mounts"] if not mount["destination"].startswith("/dev")]
+    bind(bundle, dev, "/dev")
+    nodes = driver_root(machine) / "dev" if "driver_root" in machine.settings else "/dev"
+    machine.call(["sh", "-c", f"cp -aL /dev/null {nodes}/nvidia[-0-9c]* {dev}"])
+    return dev
+
+
 def card_node(machine: Machine, index: int) -> str:
     """The path of a simulated card's node in a container."""
     return f"/dev/nvidia{machine.account()['cards'][index]['minor']}"
@@ -86,8 +97,9 @@ def edited(bundle: Bundle) -> dict[str, Any]:
 
 
 def is_held_to(workload: Workload, limit: int) -> bool:
-    workload.with_context()
-    return workload.can_take(limit // 4) and not workload.can_take(limit)
+    """It is shown the limit, is granted a block within it, and is refused one that would pass it."""
+    shown = workload.with_context().do("info")["total"]
+    return shown == limit and workload.can_take(limit // 16) and not workload.can_take(limit)
 
 
 def limits(machine: Machine) -> list[dict[int, int | None]]:

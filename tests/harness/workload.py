@@ -55,6 +55,11 @@ class Workload(ABC):
         assert reply["error"] in (0, 2), reply
         return bool(reply["error"] == 0)
 
+    def busy(self) -> Self:
+        """Queues more 40 ms kernels than any test waits for."""
+        self.do("launch", 40_000_000, 5000)
+        return self
+
     def spawn(self, *wrapper: object) -> "Child":
         """Another workload in the same container, behind a wrapper such as `env -i` if one is given."""
         return Child(self, self.do("spawn", *wrapper))

@@ -1,7 +1,7 @@
 """Caps, weights and priority, by the simulated kernel's account of who had the card.
 
 A tenant's work is queued ahead, so a loaded host cannot starve it. The host can still hold up a gate, so a share has
-wide margins and several windows to show itself in. The benchmark takes the close figures, on a real card.
+wide margins and several windows in which to be right twice in a row. The benchmark takes the close figures, on a real card.
 """
 
 import os
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.simulated("a real card keeps no account of each process
 MARGIN = 7
 SETTLE_SECONDS = 1
 WINDOW_SECONDS = 2
-WINDOWS = 15
+WINDOWS = 20
 
 
 @pytest.fixture
@@ -29,12 +29,6 @@ def machine(new_machine):
 
 def start(machine, **request):
     return machine.run(memory="3Gi", **request).with_context()
-
-
-def busy(process):
-    """Queues more 40 ms kernels than any test waits for."""
-    process.do("launch", 40 * MILLISECOND, 5000)
-    return process
 
 
 def card(machine):
@@ -55,14 +49,18 @@ def shares(machine, tenants):
     return [round(100 * (busy_ns(after, each) - busy_ns(before, each)) / window, 1) for each in namespaces]
 
 
-def assert_shares(machine, expected, margin=MARGIN):
+def assert_settles(machine, tenants, is_right):
     time.sleep(SETTLE_SECONDS)
-    seen = []
+    seen = [shares(machine, tenants)]
     for _ in range(WINDOWS):
-        seen.append(shares(machine, expected))
-        if seen[-1] == pytest.approx(list(expected.values()), abs=margin):
+        seen.append(shares(machine, tenants))
+        if all(map(is_right, seen[-2:])):
             return
-    pytest.fail(f"expected shares of {list(expected.values())}, and saw {seen}")
+    pytest.fail(f"the shares were {seen}")
+
+
+def assert_shares(machine, expected, margin=MARGIN):
+    assert_settles(machine, expected, lambda seen: seen == pytest.approx(list(expected.values()), abs=margin))
 
 
 def closed(machine):
@@ -71,7 +69,7 @@ def closed(machine):
 
 def gated(machine):
     """A tenant whose gate is closed nearly all the time, so that whatever it does next finds it closed."""
-    tenant = busy(start(machine, compute=5))
+    tenant = start(machine, compute=5).busy()
     eventually(lambda: closed(machine), "the gate closes")
     return tenant
 
@@ -84,7 +82,7 @@ def assert_runs_free_once_its_cap_is_lifted(machine, tenant):
 
 
 def test_a_cap_holds_on_long_kernels(machine):
-    assert_shares(machine, {busy(start(machine, compute=25)): 25})
+    assert_shares(machine, {start(machine, compute=25).busy(): 25})
 
 
 def test_a_cap_holds_on_one_kernel_that_never_ends(machine):
@@ -100,26 +98,26 @@ def test_a_cap_holds_on_graphs(machine):
 
 
 def test_caps_of_30_and_70_side_by_side_give_30_and_70(machine):
-    assert_shares(machine, {busy(start(machine, compute=cap)): cap for cap in (30, 70)})
+    assert_shares(machine, {start(machine, compute=cap).busy(): cap for cap in (30, 70)})
 
 
 def test_caps_side_by_side_hold_after_tenants_have_come_and_gone(machine):
-    first, second, third = (busy(start(machine, compute=cap)) for cap in (20, 30, 20))
+    first, second, third = (start(machine, compute=cap).busy() for cap in (20, 30, 20))
     second.kill()
-    assert_shares(machine, {first: 20, third: 20, busy(start(machine, compute=60)): 60})
+    assert_shares(machine, {first: 20, third: 20, start(machine, compute=60).busy(): 60})
 
 
 def test_four_processes_of_a_slice_share_one_cap(machine):
-    tenant = busy(start(machine, compute=40))
+    tenant = start(machine, compute=40).busy()
     for _ in range(3):
-        busy(tenant.spawn().with_context())
+        tenant.spawn().with_context().busy()
     assert_shares(machine, {tenant: 40})
 
 
 def test_two_contexts_of_a_process_share_one_cap(machine):
-    tenant = busy(start(machine, compute=30))
+    tenant = start(machine, compute=30).busy()
     tenant.do("new-context")
-    busy(tenant)
+    tenant.busy()
     assert card(machine)["processes"][0]["contexts"] == 2
     assert_shares(machine, {tenant: 30})
 
@@ -128,7 +126,7 @@ def test_each_card_has_a_cap_of_its_own(new_machine):
     machine = new_machine()
     tenant = machine.run(devices="0,1", memory="2Gi", compute="20,100")
     for ordinal in (0, 1):
-        busy(tenant.spawn().with_context(ordinal))
+        tenant.spawn().with_context(ordinal).busy()
     assert_shares(machine, {tenant: 20})
     assert [process["times_closed"] for process in machine.account()["cards"][1]["processes"]] == [0]
 
@@ -145,47 +143,46 @@ def test_a_tenant_under_its_cap_is_never_held_back(new_machine, version):
 @pytest.mark.parametrize("fault", ["--nvml=host-only", "--nvml=no-utilization", "--nvml-pids=host"])
 def test_a_cap_holds_when_nvml_is_no_help(new_machine, fault):
     machine = new_machine("--cards", "16Gi", fault)
-    assert_shares(machine, {busy(start(machine, compute=25)): 25})
+    assert_shares(machine, {start(machine, compute=25).busy(): 25})
 
 
 def test_a_cap_holds_beside_a_neighbour_when_nvml_reports_host_pids(new_machine):
     machine = new_machine("--cards", "16Gi", "--nvml-pids", "host")
-    assert_shares(machine, {busy(start(machine, compute=20)): 20, busy(start(machine)): 80}, margin=12)
+    assert_shares(machine, {start(machine, compute=20).busy(): 20, start(machine).busy(): 80}, margin=12)
 
 
 def test_a_tenant_with_half_a_cpu_gains_no_gpu_time(machine):
     bundle = machine.bundle(memory="2Gi", compute=25)
     # With these shares it reaches its quota on a loaded host too.
     bundle.spec["linux"]["resources"]["cpu"] = {"quota": 50_000, "period": 100_000, "shares": 100_000}
-    tenant = busy(bundle.start().with_context())
+    tenant = bundle.start().with_context().busy()
     # These use up the quota, so the gate's thread is throttled with them.
     tenant.do("start-churning", 2, 4 * MiB)
-    time.sleep(SETTLE_SECONDS)
-    assert any(0 < shares(machine, [tenant])[0] <= 25 + MARGIN for _ in range(WINDOWS))
+    assert_settles(machine, [tenant], lambda seen: 0 < seen[0] <= 25 + MARGIN)
 
 
 def test_a_slice_that_began_with_no_cap_can_be_given_one(machine):
-    tenant = busy(start(machine))
+    tenant = start(machine).busy()
     machine.gpuslice("update", tenant.id, "--compute", 25)
     assert_shares(machine, {tenant: 25})
 
 
 def test_weights_divide_the_card_and_leave_no_idle_time(machine):
-    heavy, light = (busy(start(machine, weight=weight)) for weight in (300, 100))
+    heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
     assert_shares(machine, {heavy: 75, light: 25}, margin=5)
     heavy.kill()
     assert_shares(machine, {light: 100}, margin=1)
 
 
 def test_a_slice_gains_no_weight_by_running_more_processes(machine):
-    heavy, light = (busy(start(machine, weight=weight)) for weight in (300, 100))
+    heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
     for _ in range(3):
-        busy(light.spawn().with_context())
+        light.spawn().with_context().busy()
     assert_shares(machine, {heavy: 75, light: 25}, margin=5)
 
 
 def test_high_priority_comes_first_and_low_is_not_starved(machine):
-    tenants = [busy(start(machine, priority=priority)) for priority in ("high", "low")]
+    tenants = [start(machine, priority=priority).busy() for priority in ("high", "low")]
     time.sleep(SETTLE_SECONDS)
     high, low = shares(machine, tenants)
     assert high > 90
@@ -201,7 +198,7 @@ def test_a_cap_whose_controls_are_denied_gets_no_gpu(new_machine):
 def test_the_config_may_allow_denied_controls(new_machine):
     machine = new_machine("--cards", "16Gi", "--deny-controls")
     machine.configure(allow_denied_controls=True)
-    assert_shares(machine, {busy(start(machine, compute=25)): 100}, margin=1)
+    assert_shares(machine, {start(machine, compute=25).busy(): 100}, margin=1)
 
 
 class TestTheGateNeverLeavesAProcessClosed:
@@ -215,7 +212,7 @@ class TestTheGateNeverLeavesAProcessClosed:
     def test_across_exec(self, machine):
         tenant = gated(machine)
         tenant.do("exec")
-        assert_shares(machine, {busy(tenant.with_context()): 5}, margin=4)
+        assert_shares(machine, {tenant.with_context().busy(): 5}, margin=4)
         assert_runs_free_once_its_cap_is_lifted(machine, tenant)
 
     def test_at_exit(self, machine):
@@ -224,8 +221,8 @@ class TestTheGateNeverLeavesAProcessClosed:
 
     def test_when_a_sibling_is_killed(self, machine):
         tenant = start(machine, compute=25)
-        first = busy(tenant.spawn().with_context())
-        busy(tenant)
+        first = tenant.spawn().with_context().busy()
+        tenant.busy()
         eventually(lambda: closed(machine) == 2, "both are closed")
         first.kill()
         assert_shares(machine, {tenant: 25})
@@ -251,7 +248,7 @@ class TestTheGateNeverLeavesAProcessClosed:
 
     def test_after_a_stop(self, machine):
         tenant = start(machine, compute=5)
-        child = busy(tenant.spawn().with_context())
+        child = tenant.spawn().with_context().busy()
         eventually(lambda: closed(machine), "the gate closes")
         child.signal(signal.SIGSTOP)
         time.sleep(SETTLE_SECONDS)

@@ -74,7 +74,10 @@ def test_by_default_it_reports_once_and_kills_nothing(machine):
     rogue = round_the_limiter(machine.run(memory="1Gi"))
     block = rogue.take(1 * GiB)
     eventually(lambda: daemon.value("slice_over_limit", slice=rogue.id) == 1, "the slice is over its limit")
-    rogue.take(1 * GiB)
+    # Each change of the card's total makes the guard judge again.
+    for _ in range(5):
+        rogue.take(128 * MiB)
+        time.sleep(0.5)
     rogue.do("free", block)
     rogue.do("free-all")
     eventually(lambda: daemon.value("slice_over_limit", slice=rogue.id) == 0, "the slice is within its limit")

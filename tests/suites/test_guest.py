@@ -1,12 +1,13 @@
-"""The limiter as a guest in programs that load libraries, or end, in unusual ways."""
+"""The limiter as a guest in other people's programs, however they load libraries, allocate, or end."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import GiB
+from harness import WORKLOAD, GiB, MiB, oci
 from harness.engines.tools import Unavailable, glibc_2_17
 
 CUDA = """
@@ -107,3 +108,47 @@ def test_exit_from_a_signal_handler_in_the_middle_of_an_allocation_does_not_hang
     build(bundle.rootfs / "bin/program", CUDA + main)
 
     assert bundle.run("program").stdout == "100"
+
+
+def test_the_programs_signals_and_umask_are_left_alone(machine):
+    def seen(workload):
+        workload.with_context().take(64 * MiB)
+        workload.do("launch", 1000, 1)
+        status = workload.do("status")["status"]
+        # glibc takes signals 32 and 33 for itself when a process starts a thread.
+        return status["Umask"], int(status["SigBlk"], 16), int(status["SigCgt"], 16) & ~(0b11 << 31)
+
+    script = f"umask 027; exec {WORKLOAD}"
+    bare = machine.start(["sh", "-c", script], machine.driver_env)
+
+    assert seen(machine.run("sh", "-c", script, memory="2Gi", compute=50)) == seen(bare)
+
+
+def test_a_jvm_runs_undisturbed(machine):
+    if not shutil.which("java"):
+        pytest.skip("needs java")
+
+    sliced = machine.gpuslice("run", "--memory", "2Gi", "--", "java", "-version")
+
+    assert sliced.stderr == machine.call(["java", "-version"]).stderr
+
+
+def test_jemalloc_runs_undisturbed_and_limited(machine):
+    listed = re.search(r"=> (\S+/libjemalloc\.so\.2)", machine.call(["/sbin/ldconfig", "-p"]).stdout)
+    if not listed:
+        pytest.skip("needs libjemalloc.so.2")
+    tenant = machine.run(memory="2Gi").spawn("env", f"LD_PRELOAD={listed[1]}")
+
+    assert any("jemalloc" in file for file in tenant.do("status")["mapped"])
+    assert oci.is_held_to(tenant, 2 * GiB)
+    tenant.do("free", tenant.take(256 * MiB, "managed"))
+    assert tenant.do("fork-many", 4)["succeeded"] == 4
+
+
+def test_a_shell_in_an_image_with_no_cuda_prints_nothing_extra(machine):
+    bundle = machine.bundle(memory="2Gi")
+    bundle.add_program("bash")
+
+    result = bundle.run("bash", "-c", "echo hello | (read -r word; echo $word)")
+
+    assert (result.stdout, result.stderr) == ("hello\n", "")

@@ -15,7 +15,7 @@ def contents(folder):
 
 
 def is_limited(bundle):
-    return bundle.start().do("devices")["devices"][0]["total"] == 2 * GiB
+    return oci.is_held_to(bundle.start(), 2 * GiB)
 
 
 @pytest.fixture
@@ -56,9 +56,12 @@ def test_a_symlink_to_a_host_path_leads_nowhere_and_the_limit_holds(machine, hos
 )
 def test_what_is_not_a_plain_file_is_not_read(machine, path, make):
     bundle = machine.bundle(memory="2Gi")
+    bundle.add_program("cat")
     make(vacated(bundle, path))
 
     assert is_limited(bundle)
+    listed = bundle.call("exec", bundle.id, "cat", "/etc/ld.so.preload").stdout.split()
+    assert listed and all(entry.startswith("/dev/gpuslice/") for entry in listed)
 
 
 def huge(path):
@@ -69,8 +72,8 @@ def huge(path):
 @pytest.mark.parametrize(
     ("path", "make", "words"),
     [
-        ("etc/ld.so.preload", huge, "larger than"),
-        ("etc/ld.so.cache", huge, "larger than"),
+        ("etc/ld.so.preload", huge, "larger than 64 KiB"),
+        ("etc/ld.so.cache", huge, "larger than 8192 KiB"),
         ("etc/ld.so.preload", Path.mkdir, "is a folder"),
         ("etc", Path.touch, "not a folder"),
         ("etc", lambda path: path.symlink_to("etc"), "symbolic links"),
@@ -116,7 +119,7 @@ def test_a_volume_that_a_symlink_puts_over_a_tmpfs_gets_no_file(machine, host_fo
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, huge, None], ids=["fifo", "huge", "symlink"])
-@pytest.mark.parametrize("path", ["etc/ld.so.conf.d/00-gpuslice.conf", "dev/gpuslice", "bin/program"])
+@pytest.mark.parametrize("path", ["etc/ld.so.conf.d/00-gpuslice.conf", "bin/program"])
 def test_the_other_paths_that_the_hook_touches_lead_nowhere(machine, host_folder, path, make):
     bundle = machine.bundle(memory="2Gi")
     target = bundle.rootfs / path
@@ -127,6 +130,19 @@ def test_the_other_paths_that_the_hook_touches_lead_nowhere(machine, host_folder
         # The hook reads the program, to see whether it will load the limiter. The runtime then fails to start it.
         assert bundle.run(f"/{path}", check=False).returncode != 0
         assert f"/{path}" in bundle.log.read_text() + bundle.run(check=False).stderr
+    else:
+        assert is_limited(bundle)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, huge, None], ids=["fifo", "huge", "symlink"])
+@pytest.mark.parametrize("path", [".gpuslice", ".gpuslice-driver"])
+def test_nor_do_the_folders_that_it_uses_where_dev_is_not_the_containers_own(machine, host_folder, path, make):
+    bundle = machine.bundle(memory="2Gi")
+    oci.bind_dev(machine, bundle)
+    make(bundle.rootfs / path) if make else (bundle.rootfs / path).symlink_to(host_folder)
+
+    if make:
+        assert bundle.run(check=False).returncode != 0 and path in oci.logged_errors(bundle)
     else:
         assert is_limited(bundle)
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, GiB, MiB, oci
+from harness.daemon import Daemon
 
 # The address space in which a bad `config.json` must be refused. Reading on would pass it.
 MEMORY_CAP = 192 * MiB
 
 
 def is_limited(bundle):
-    return bundle.start().do("devices")["devices"][0]["total"] == 2 * GiB
+    return oci.is_held_to(bundle.start(), 2 * GiB)
 
 
 def test_names_with_paths_and_escapes_stay_text(machine):
@@ -51,13 +52,17 @@ def lock(file):
     ids=["emptied", "grown", "locked", "scribbled"],
 )
 def test_no_use_of_its_ledger_stops_the_hosts_commands_or_a_neighbour(machine, abuse):
-    bundle = machine.bundle(memory="2Gi")
+    bundle, neighbour, daemon = machine.bundle(memory="2Gi"), machine.run(memory="2Gi").with_context(), Daemon(machine)
     with open(f"/proc/{bundle.start().host_pid()}/root/dev/gpuslice/ledger", "r+b") as ledger:
         abuse(ledger)
 
         assert is_limited(machine.bundle(memory="2Gi"))
         assert machine.json("inspect", bundle.id)["gpus"][0]["memory_limit_bytes"] == 2 * GiB
-        assert len(machine.gpuslice("ps").stdout.splitlines()) == 3
+        assert len(machine.gpuslice("ps").stdout.splitlines()) == 4
+        machine.gpuslice("update", bundle.id, "--memory", "3Gi")
+        assert "3 GiB" in machine.gpuslice("events").stdout
+        assert daemon.value("slice_memory_limit_bytes", slice=bundle.id) == 3 * GiB
+        assert neighbour.can_take(1 * GiB)
 
 
 def test_a_tenant_cannot_write_more_than_its_ledger_holds(machine):
@@ -116,16 +121,27 @@ def test_a_lease_on_one_of_its_files_holds_up_nobody(machine, name):
         update = machine.gpuslice("update", bundle.id, "--memory", "3Gi", check=False)
         assert "lease" in update.stderr if name == "policy" else update.returncode == 0
 
+    assert machine.slice(bundle.id)["gpus"][0]["memory_limit_bytes"] == (2 if name == "policy" else 3) * GiB
+    assert any(event["kind"] == "changed" for event in machine.json_lines("events")) == (name != "policy")
+
 
 def test_a_ledger_with_a_flood_of_locks_costs_a_command_little_time(machine):
     bundle = machine.bundle(memory="2Gi")
     with open(f"/proc/{bundle.start().host_pid()}/root/dev/gpuslice/ledger", "r+b") as ledger:
         # Every slot and share now looks taken, and the question about each walks all the locks.
         scribble(ledger)
+        assert not machine.slice(bundle.id)["ledger_damaged"]
         for number in range(15_000):
             fcntl.lockf(ledger, fcntl.LOCK_SH, 1, (1 << 40) + 2 * number)
 
-        assert bundle.id in machine.call(["prlimit", "--cpu=2", BIN / "gpuslice", "ps"]).stdout
+        assert "ledger is damaged" in machine.call(["prlimit", "--cpu=2", BIN / "gpuslice", "ps"]).stdout
+
+
+def test_a_container_id_past_its_limit_is_refused(machine):
+    bundle = machine.bundle(memory="2Gi")
+    bundle.write()
+
+    assert "longer than 1024 bytes" in bundle.call("create", "--bundle", bundle.path, "x" * 1025, check=False).stderr
 
 
 def sandbox(machine, **annotations):

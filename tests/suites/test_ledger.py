@@ -1,4 +1,4 @@
-"""The ledger under many deaths and many processes, against the simulated card's own account."""
+"""The ledger under many deaths and many processes, against the card's own account."""
 
 import random
 import resource
@@ -7,9 +7,8 @@ import pytest
 
 from harness import GiB, MiB
 
-pytestmark = pytest.mark.simulated("a real driver takes many minutes to start a thousand processes")
 
-
+@pytest.mark.simulated("only the simulated card keeps an exact account")
 def test_1000_kills_of_allocating_processes_leave_the_ledger_equal_to_the_cards_account(machine):
     limit, kept = 4 * GiB, 512 * MiB
     # It has no context, whose managed pages the ledger counts before the card does.

@@ -175,9 +175,8 @@ def test_a_block_shared_with_a_child_by_ipc_is_charged_once(machine):
 
     opened = child.do("ipc-open", parent.do("ipc-handle", block)["handle"])["block"]
     assert machine.charged(parent) == about(before)
-    if REAL:
-        child.do("write", opened, 7)
-        assert parent.do("read", block)["byte"] == 7
+    child.do("write", opened, 7)
+    assert parent.do("read", block)["byte"] == 7
 
     child.do("free", opened)
     assert machine.charged(parent) == about(before)

@@ -57,7 +57,9 @@ def test_the_deb_runs_a_limited_container(host, dist):
 
     # The snippet for deploying by hand fits the package, and the doctor finds it in the usual place.
     host.call(["install", "-D", "/usr/share/doc/gpuslice/configs/docker/daemon.json", "/etc/docker/daemon.json"])
-    doctor = host.call(["/usr/bin/gpuslice", "doctor", "--json"], {"GPUSLICE_CONFIG": str(host.machine.config)})
+    doctor = host.call(
+        ["/usr/bin/gpuslice", "doctor", "--engine=docker", "--json"], {"GPUSLICE_CONFIG": str(host.machine.config)}
+    )
     statuses = {finding["check"]: finding["status"] for finding in json.loads(doctor.stdout)}
     assert (statuses["docker"], statuses["container"]) == ("ok", "ok")
 
@@ -73,7 +75,7 @@ def test_the_packaged_executables_start_on_glibc_2_31(dist, tmp_path, name):
     subprocess.run(["dpkg-deb", "--extract", *dist.glob("*.deb"), tmp_path], check=True)
     libraries = tools.debian("glibc-2.31") / "lib/x86_64-linux-gnu"
     loader = [libraries / "ld-2.31.so", "--inhibit-cache", "--library-path", libraries]
-    env = {"LD_BIND_NOW": "1", "PATH": os.environ["PATH"]}
+    env = {"LD_BIND_NOW": "1", "PATH": os.environ["PATH"], "GPUSLICE_CONFIG": os.devnull}
     version = subprocess.check_output([*loader, tmp_path / "usr/bin" / name, "--version"], env=env, text=True)
     assert ("runc" if name == "gpuslice-runtime" else name) in version
 

@@ -1,13 +1,12 @@
 """One budget for all that runs in a container, however its processes start and end."""
 
-import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from harness import BIN, REAL, SLACK, WORKLOAD, GiB, MiB, eventually
+from harness import BIN, REAL, SLACK, GiB, MiB, eventually, oci
 from harness.common import unique_name
 
 POD = {"io.kubernetes.cri.container-type": "container", "io.kubernetes.cri.sandbox-namespace": "default"}
@@ -21,10 +20,6 @@ def processes(machine, session):
     return machine.slice(session.id)["processes"]
 
 
-def is_held_to(workload, limit):
-    return workload.with_context().do("info")["total"] == limit and not workload.can_take(limit)
-
-
 @pytest.mark.parametrize(
     "wrapper", ["env -i", "env GPUSLICE_MEMORY=16Gi CUDA_DEVICE_MEMORY_LIMIT=16g LD_PRELOAD=", "setsid"]
 )
@@ -33,7 +28,7 @@ def test_the_environment_cannot_change_the_limit(machine, wrapper):
     bundle.spec["process"]["env"].append("GPUSLICE_MEMORY=2Gi")
     bundle.add_program(wrapper.split()[0])
 
-    assert is_held_to(bundle.start().spawn(wrapper), 2 * GiB)
+    assert oci.is_held_to(bundle.start().spawn(wrapper), 2 * GiB)
 
 
 def test_a_process_that_the_engine_adds_later_shares_the_budget(machine):
@@ -42,7 +37,7 @@ def test_a_process_that_the_engine_adds_later_shares_the_budget(machine):
 
     added = bundle.exec("--env", "GPUSLICE_MEMORY=16Gi")
 
-    assert is_held_to(added, 3 * GiB)
+    assert oci.is_held_to(added, 3 * GiB)
     assert not added.can_take(1536 * MiB)
 
 
@@ -63,7 +58,7 @@ def test_a_process_that_changes_its_user_keeps_the_limit(machine):
     tenant = machine.bundle(memory="2Gi").start()
     tenant.do("become", 1000)
 
-    assert is_held_to(tenant, 2 * GiB)
+    assert oci.is_held_to(tenant, 2 * GiB)
 
 
 def test_a_process_killed_in_the_middle_of_an_allocation_leaves_its_memory_to_the_next_request(machine):
@@ -196,9 +191,7 @@ def test_a_daemon_that_closes_every_descriptor_before_it_uses_the_gpu_is_charged
     assert machine.charged(parent) == about(machine.used())
 
 
-@pytest.mark.simulated("a real driver takes a minute over it")
 def test_200_processes_that_start_at_once_are_all_counted(machine):
-    """The benchmark's `crowd` shows how long they take."""
     parent = machine.run(memory="2Gi")
     crowd = [parent.spawn() for _ in range(200)]
 
@@ -208,51 +201,7 @@ def test_200_processes_that_start_at_once_are_all_counted(machine):
     assert [process.receive()["error"] for process in crowd for _ in range(2)] == [0] * 400
 
     assert sum(process["memory_used_bytes"] >= 4 * MiB for process in processes(machine, parent)) == 200
-    assert machine.charged(parent) == machine.used()
-
-
-def test_the_programs_signals_and_umask_are_left_alone(machine):
-    def seen(workload):
-        workload.with_context().take(64 * MiB)
-        workload.do("launch", 1000, 1)
-        status = workload.do("status")["status"]
-        # glibc takes signals 32 and 33 for itself when a process starts a thread.
-        return status["Umask"], int(status["SigBlk"], 16), int(status["SigCgt"], 16) & ~(0b11 << 31)
-
-    script = f"umask 027; exec {WORKLOAD}"
-    bare = machine.start(["sh", "-c", script], machine.driver_env)
-
-    assert seen(machine.run("sh", "-c", script, memory="2Gi", compute=50)) == seen(bare)
-
-
-def test_a_jvm_runs_undisturbed(machine):
-    if not shutil.which("java"):
-        pytest.skip("needs java")
-
-    sliced = machine.gpuslice("run", "--memory", "2Gi", "--", "java", "-version")
-
-    assert sliced.stderr == machine.call(["java", "-version"]).stderr
-
-
-def test_jemalloc_runs_undisturbed_and_limited(machine):
-    listed = re.search(r"=> (\S+/libjemalloc\.so\.2)", machine.call(["/sbin/ldconfig", "-p"]).stdout)
-    if not listed:
-        pytest.skip("needs libjemalloc.so.2")
-    tenant = machine.run(memory="2Gi").spawn("env", f"LD_PRELOAD={listed[1]}")
-
-    assert any("jemalloc" in file for file in tenant.do("status")["mapped"])
-    assert is_held_to(tenant, 2 * GiB)
-    tenant.do("free", tenant.take(256 * MiB, "managed"))
-    assert tenant.do("fork-many", 4)["succeeded"] == 4
-
-
-def test_a_shell_in_an_image_with_no_cuda_prints_nothing_extra(machine):
-    bundle = machine.bundle(memory="2Gi")
-    bundle.add_program("bash")
-
-    result = bundle.run("bash", "-c", "echo hello | (read -r word; echo $word)")
-
-    assert (result.stdout, result.stderr) == ("hello\n", "")
+    assert machine.charged(parent) == 800 * MiB
 
 
 def test_a_damaged_policy_gives_no_gpu_and_a_message(machine):
@@ -279,7 +228,7 @@ def test_a_limiter_that_would_not_load_never_gives_an_unlimited_gpu(machine, dam
     bundle.spec["process"]["user"] = {"uid": 1000, "gid": 1000}
 
     # The executables carry the limiter, so they mend the file.
-    assert is_held_to(bundle.start(), 2 * GiB)
+    assert oci.is_held_to(bundle.start(), 2 * GiB)
 
 
 def test_containers_run_on_limited_and_listed_after_the_executables_are_replaced(machine):
@@ -301,10 +250,14 @@ def test_containers_run_on_limited_and_listed_after_the_executables_are_replaced
     old = old_bundle.start().with_context()
     old.take(1536 * MiB)
 
+    # As if it were an older release's, which the new one then takes away.
+    (limiter,) = (machine.folder / machine.settings["state_dir"]).glob("lib/libgpuslice-*.so")
+    older = limiter.rename(limiter.with_name("libgpuslice-older.so"))
     install()
     new = bundle().start()
+    assert not older.exists()
 
-    assert is_held_to(new, 3 * GiB)
+    assert oci.is_held_to(new, 3 * GiB)
     assert not old_bundle.exec().with_context().can_take(1536 * MiB)
     assert {entry["id"] for entry in machine.json("ps")} == {old.id, new.id}
     assert old.end() == 0

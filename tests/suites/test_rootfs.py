@@ -53,13 +53,8 @@ def test_a_container_in_the_hosts_pid_namespace_is_listed_with_its_pid_twice(mac
 
 
 def test_a_dev_that_is_not_the_containers_own_gets_no_mount_point(machine):
-    dev = machine.folder / "dev"
-    (dev / "shm").mkdir(parents=True)
     bundle = machine.bundle(memory="2Gi")
-    bundle.spec["mounts"] = [mount for mount in bundle.spec["mounts"] if not mount["destination"].startswith("/dev")]
-    oci.bind(bundle, dev, "/dev")
-    nodes = oci.driver_root(machine) / "dev" if "driver_root" in machine.settings else "/dev"
-    machine.call(["sh", "-c", f"cp -aL /dev/null {nodes}/nvidia[-0-9c]* {dev}"])
+    dev = oci.bind_dev(machine, bundle)
     before = sorted(dev.iterdir())
 
     assert oci.is_held_to(bundle.start(), 2 * GiB)

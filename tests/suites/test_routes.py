@@ -2,12 +2,10 @@
 
 import pytest
 
-from harness import OUT_OF_MEMORY, SLACK, GiB, MiB
+from harness import OUT_OF_MEMORY, SLACK, UNKNOWN, GiB, MiB
 
 LIMIT = 2 * GiB
 BLOCK = 128 * MiB
-# What CUDA makes of a refused managed allocation: see docs/driver.md.
-UNKNOWN = 999
 
 ROUTES = [
     pytest.param("alloc", 2 * MiB + 1, id="odd-sizes"),

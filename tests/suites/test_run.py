@@ -54,9 +54,10 @@ def test_a_redirected_file_keeps_its_owner_and_unread_input_stays_unread(machine
 
 def test_etc_is_the_hosts_to_read_and_private_to_write(machine):
     name = f"/etc/{machine.folder.name}"
+    machine.cleanup.callback(Path(name).unlink, missing_ok=True)
     before = (sorted(os.listdir("/etc")), Path("/etc/ld.so.cache").read_bytes())
 
-    result = machine.call([*RUN, "sh", "-c", f"touch {name}; cat /etc/passwd"])
+    result = machine.call([*RUN, "sh", "-c", f"touch {name} && cat /etc/passwd"])
 
     assert result.stdout == Path("/etc/passwd").read_text()
     assert (sorted(os.listdir("/etc")), Path("/etc/ld.so.cache").read_bytes()) == before

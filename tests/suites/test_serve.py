@@ -13,7 +13,6 @@ import pytest
 from harness import BIN, SLACK, TIMEOUT, GiB, eventually, prometheus
 from harness.daemon import Daemon, free_address
 from harness.engines import tools
-from harness.rates import MILLISECOND
 
 pytestmark = pytest.mark.simulated("they need two cards, and Prometheus from Debian's archive")
 
@@ -31,19 +30,14 @@ def promtool():
         pytest.skip(str(reason))
 
 
-def busy(tenant):
-    tenant.do("launch", 40 * MILLISECOND, 5000)
-    return tenant
-
-
 def ruin_ledger(tenant):
     Path(f"/proc/{tenant.host_pid()}/root/dev/gpuslice/ledger").write_bytes(b"ruined")
 
 
 def test_the_metrics_agree_with_the_card_and_end_with_the_slice(machine):
     daemon = Daemon(machine)
-    capped = busy(machine.run(memory="4Gi", compute=25, weight=50, devices=1).with_context())
-    uncapped = busy(machine.run(memory="2Gi", devices=0).with_context())
+    capped = machine.run(memory="4Gi", compute=25, weight=50, devices=1).with_context().busy()
+    uncapped = machine.run(memory="2Gi", devices=0).with_context().busy()
     capped.do("free", capped.take(2 * GiB))
     capped.take(1 * GiB)
     assert not capped.can_take(4 * GiB)
@@ -109,9 +103,8 @@ def test_promtool_passes_the_metrics_and_the_rules(machine, promtool):
 @pytest.mark.usefixtures("promtool")
 def test_a_real_prometheus_answers_each_query_of_the_dashboard_and_raises_each_alert(new_machine):
     machine, strict = new_machine(), new_machine()
-    tenant = busy(
-        machine.pod_container(f"team/{ODD_NAME}/main", memory="16Gi", compute=50, devices=0).start().with_context()
-    )
+    bundle = machine.pod_container(f"team/{ODD_NAME}/main", memory="16Gi", compute=50, devices=0)
+    tenant = bundle.start().with_context().busy()
     vandal, rogue, victim = machine.run(memory="1Gi"), machine.run(memory="1Gi"), strict.run(memory="1Gi")
     ruin_ledger(vandal.with_context())
     for each in (rogue, victim):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import OUT_OF_MEMORY, REAL, SLACK, TIMEOUT, MiB, frameworks
+from harness import OUT_OF_MEMORY, REAL, SLACK, TIMEOUT, UNKNOWN, MiB, frameworks
 from harness.rates import MILLISECOND, SECOND, now
 
 SECONDS = float(os.environ.get("GPUSLICE_TEST_SOAK_SECONDS", "300" if REAL else "3"))
@@ -25,8 +25,6 @@ CAPS = [10, 20, 35, 50, 100]
 BLOCKS = [size * MiB for size in (64, 128, 256)]
 POOLS = ["default-pool", "pool", "graph"]
 ROUTES = ["alloc", "pitch", "vmm", "vmm-released", "array", "mipmap", "exported", *POOLS]
-# What CUDA makes of a refused managed allocation: see docs/driver.md.
-UNKNOWN = 999
 # How long a killed process's memory may take to leave the card, in seconds.
 LINGER = 2 if REAL else 0.5
 
@@ -116,8 +114,7 @@ class Tenant:
         reply = self.session.receive()
         assert reply.get("error") == 0, f"work: {reply}"
         self.soak.count("batches", len(reply["ends"]))
-        # The simulated card holds no data.
-        if REAL and not self.is_torch:
+        if not self.is_torch:
             assert self.session.do("read", self.mark[0])["byte"] == self.mark[1], "its data has changed"
 
     def work(self):

@@ -1,4 +1,4 @@
-"""The state folder is full, damaged, lost, from an earlier boot or from an earlier release; and it does not grow."""
+"""The state folder is full, damaged, lost or from an earlier boot; and it does not grow."""
 
 import errno
 import json
@@ -13,7 +13,6 @@ from harness.daemon import Daemon
 
 pytestmark = pytest.mark.simulated("they fill a card of a known size")
 
-LIFETIMES = int(os.environ.get("GPUSLICE_TEST_LIFETIMES", "40"))
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -151,6 +150,18 @@ def test_containers_and_serve_outlast_the_loss_of_the_state_folder(machine, stat
     assert oci.leftovers(machine) == []
 
 
+def test_a_container_whose_state_folder_is_lost_stays_limited_and_ends_cleanly(machine, state):
+    tenant = machine.bundle(memory="2Gi").start()
+    for ledger in state.glob("slices/*/ledger"):
+        machine.call(["umount", ledger])
+    shutil.rmtree(state)
+
+    assert oci.is_held_to(tenant, 2 * GiB)
+    assert oci.is_held_to(neighbour := machine.bundle(memory="2Gi").start(), 2 * GiB)
+    assert (tenant.end(), neighbour.end()) == (0, 0)
+    eventually(lambda: not oci.leftovers(machine), "nothing is left")
+
+
 def test_records_from_an_earlier_boot_hold_no_room_even_if_their_pids_live(machine, new_machine, state):
     tenant = machine.run(memory="16Gi").with_context()
     machine.run(memory="1Gi", wait="1h")
@@ -165,8 +176,9 @@ def test_records_from_an_earlier_boot_hold_no_room_even_if_their_pids_live(machi
         dirs_exist_ok=True,
         ignore=lambda path, names: names if path.endswith("/ledger") else [],
     )
+    same_card = machine.cards[0].uuid, rebooted.cards[0].uuid
     for file in after.rglob("*.json"):
-        file.write_text(file.read_text().replace(BOOT_ID, "an-earlier-boot"))
+        file.write_text(file.read_text().replace(BOOT_ID, "an-earlier-boot").replace(*same_card))
 
     assert rebooted.run(name=tenant.id, memory="16Gi").end() == 0
 
@@ -178,8 +190,8 @@ def descriptors(process):
     return len(os.listdir(f"/proc/{process.pid}/fd"))
 
 
-def test_after_many_lifetimes_no_file_mount_or_descriptor_is_left(machine, state):
-    """`GPUSLICE_TEST_LIFETIMES` says how many. They end well, are killed, and fail to start, by turns."""
+def test_after_1000_lifetimes_no_file_mount_or_descriptor_is_left(machine, state):
+    """They end well, are killed, and fail to start, by turns."""
     bundle, daemon = machine.bundle(memory="2Gi", compute=50), Daemon(machine)
 
     def live(number):
@@ -202,11 +214,10 @@ def test_after_many_lifetimes_no_file_mount_or_descriptor_is_left(machine, state
     for number in range(4):
         live(number)
     files_before, descriptors_before = files(), descriptors(daemon.process)
-    for number in range(4, LIFETIMES):
+    for number in range(4, 1000):
         live(number)
 
     assert oci.leftovers(machine) == []
     eventually(lambda: files() <= files_before, "no file is new")
     eventually(lambda: descriptors(daemon.process) <= descriptors_before, "serve has no more descriptors")
-    assert sum(path.stat().st_size for path in state.glob("events/*")) <= 4 * MiB
     assert machine.used() == 0

@@ -3,13 +3,12 @@
 import hashlib
 import io
 import json
-import re
-import subprocess
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from harness.bundle import glibc
 from harness.common import WORKLOAD
 from harness.engines import tools
 
@@ -17,8 +16,6 @@ from harness.engines import tools
 Files = Mapping[str, Path | bytes | PurePosixPath]
 
 _APPLETS = ("sh", "cat", "echo", "env", "grep", "ls", "sleep", "touch", "true")
-# The driver's libraries link against these parts of glibc, which any image with glibc has.
-_GLIBC_PARTS = ("libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1")
 
 
 @dataclass(frozen=True)
@@ -56,11 +53,7 @@ def busybox() -> Files:
 
 def workload() -> Files:
     """`workload`, a shell and the host's glibc, and no file of the driver."""
-    listing = subprocess.run(["ldd", WORKLOAD], capture_output=True, text=True, check=True).stdout
-    libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
-    libc = next(library for library in libraries if library.name == "libc.so.6")
-    libraries += [libc.with_name(part) for part in _GLIBC_PARTS]
-    return {**busybox(), "bin/workload": WORKLOAD, **{str(library)[1:]: library for library in libraries}}
+    return {**busybox(), "bin/workload": WORKLOAD, **{str(library)[1:]: library for library in glibc()}}
 
 
 def standard() -> Image:

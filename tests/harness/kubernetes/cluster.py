@@ -38,6 +38,10 @@ _CONTROLLERS = (
 )
 
 
+def _cgroup_parents() -> set[Path]:
+    return {*Path("/sys/fs/cgroup").glob("*/k8s.io"), *Path("/sys/fs/cgroup").glob("k8s.io")}
+
+
 class Cluster:
     """With no CNI, every pod has to use the node's network."""
 
@@ -51,6 +55,7 @@ class Cluster:
         self.containerd = Containerd(host)
         self._programs = tools.kubernetes()
         self._daemons: dict[str, tuple[int, tuple[object, ...], Callable[[], object]]] = {}
+        self._cgroups_before = _cgroup_parents()
         self.folder.mkdir()
 
     def __enter__(self) -> Self:
@@ -65,8 +70,8 @@ class Cluster:
         containers = [bundle.name for bundle in self.host.path("/run/test-containerd-2").glob("*.task/k8s.io/*")]
 
         def remove_cgroups() -> None:
-            for parent in [*Path("/sys/fs/cgroup").glob("*/k8s.io"), Path("/sys/fs/cgroup/k8s.io")]:
-                for group in [*(parent / name for name in containers), parent]:
+            for parent in _cgroup_parents():
+                for group in [*(parent / name for name in containers), *({parent} - self._cgroups_before)]:
                     with contextlib.suppress(OSError):
                         group.rmdir()
 

@@ -48,4 +48,5 @@ def test_a_named_container_has_a_slice_of_its_own(cri, host):
 def test_a_variable_in_a_pod_adds_no_gpu_and_raises_no_limit(cri):
     greedy = {"GPUSLICE_MEMORY": "8g"}
     assert total(cri, cri.pod(ANNOTATION).start(Container(env=greedy))) == LIMIT
-    assert "nvidia" not in cri.run(Container(env=greedy), "ls", "/dev", check=False).stdout
+    nodes = cri.run(Container(env=greedy), "ls", "/dev").stdout
+    assert "null" in nodes and "nvidia" not in nodes
