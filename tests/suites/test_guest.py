@@ -97,9 +97,11 @@ def test_exit_from_a_signal_handler_in_the_middle_of_an_allocation_does_not_hang
         for (int round = 0; round < 100; round++) {
             if (!fork()) {
                 start_cuda(RTLD_NOW);
+                // Not in the loop: exit takes the loader's lock, as dlsym does.
+                int (*allocate)() = dlsym(cuda, "cuMemAlloc_v2");
                 signal(SIGALRM, end);
                 ualarm(1000 + 7 * round, 0);
-                for (size_t block;;) CALL(cuMemAlloc_v2, &block, (size_t)3 << 30);
+                for (size_t block;;) allocate(&block, (size_t)3 << 30);
             }
             ended += wait(&status) > 0 && status == 0;
         }
