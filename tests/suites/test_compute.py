@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from harness import MiB, eventually
+from harness import WORKLOAD, MiB, eventually
 from harness.rates import MILLISECOND, SECOND, now
 
 pytestmark = pytest.mark.simulated("a real card keeps no account of each process's time")
@@ -193,6 +193,31 @@ def test_a_cap_whose_controls_are_denied_gets_no_gpu(new_machine):
     tenant = new_machine("--deny-controls").run(memory="2Gi", compute=25)
     assert tenant.attempt("context", 0)["error"] != 0
     assert "allow_denied_controls" in tenant.stderr
+
+
+def test_a_cap_that_comes_later_and_is_denied_ends_the_tenants_use_of_the_card(new_machine):
+    machine = new_machine("--deny-controls")
+    tenant = start(machine).busy()
+
+    machine.gpuslice("update", tenant.id, "--compute", 25)
+
+    eventually(lambda: "allow_denied_controls" in tenant.stderr, "the limiter gives up", timeout=30)
+    assert tenant.attempt("take", "alloc", 64 * MiB)["error"] != 0
+
+
+def test_a_log_that_nobody_reads_does_not_hold_up_the_gate(machine):
+    unread = machine.folder / "unread"
+    os.mkfifo(unread)
+    machine.cleanup.callback(os.close, pipe := os.open(unread, os.O_RDWR | os.O_NONBLOCK))
+    script = f"exec {WORKLOAD} 2>{unread}"
+    tenant = machine.run(
+        "sh", "-c", script, env={"GPUSLICE_LOG_LEVEL": "info"}, memory="2Gi", compute=25
+    ).with_context()
+    with pytest.raises(BlockingIOError):
+        while True:
+            os.write(pipe, b"x")
+
+    assert_shares(machine, {tenant.busy(): 25})
 
 
 def test_the_config_may_allow_denied_controls(new_machine):

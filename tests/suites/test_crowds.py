@@ -1,6 +1,8 @@
 """Past a slice's sixteenth process, each has a beacon that stands in for its lock. The account must not change."""
 
+import ctypes
 import mmap
+import os
 import signal
 import struct
 
@@ -58,6 +60,28 @@ def test_a_beacon_goes_out_however_its_process_ends_and_the_room_is_free_at_once
 
         assert not is_lit(ledger, slot)
         parent.do("free", parent.take(1 * GiB, "unmapped"))
+
+
+def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memory_kill(parent, ledger):
+    process_mrelease, libc, cores = 448, ctypes.CDLL(None, use_errno=True), os.sched_getaffinity(0)
+    last = join(parent)
+    eventually(lambda: is_lit(ledger, 32), "its beacon is lit")
+    pidfd = os.pidfd_open(pid := parent.host_pid(last.pid))
+    # On this core and below this process, so that it cannot end before it is reaped.
+    for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+        os.sched_setaffinity(thread, {min(cores)})
+        os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+    os.sched_setaffinity(0, {min(cores)})
+    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    outcome = libc.syscall(process_mrelease, pidfd, 0)
+    os.sched_setaffinity(0, cores)
+    os.close(pidfd)
+    if outcome != 0:
+        pytest.skip(f"process_mrelease did not reap it: {os.strerror(ctypes.get_errno())}")
+
+    last.end()
+
+    assert not is_lit(ledger, 32)
 
 
 def test_a_beacon_that_the_kernel_failed_to_put_out_keeps_no_room_for_good(parent, ledger):

@@ -48,7 +48,7 @@ pub fn mark(fd: Fd, place: u16, token: Option<u64>) -> Result<(), Errno> {
 }
 
 pub fn tokens_at(fd: Fd, place: u16) -> Result<Vec<u64>, Errno> {
-    let info = File::open(&format!("/proc/self/fdinfo/{}", fd.0), O_RDONLY)?.read_to_end()?;
+    let info = File::open(&format!("/proc/thread-self/fdinfo/{}", fd.0), O_RDONLY)?.read_to_end()?;
     Ok(marks(&info).filter(|&mark| mark == mark_of(token_of(mark), place)).map(token_of).collect())
 }
 

@@ -3,22 +3,19 @@
 //! The kernel's locks are the truth, but it walks all the locks of a file to answer for one. Asking for each entry
 //! would take a time that grows with the square of their number. So in a crowd, a process lights a *beacon* in its slot,
 //! which the kernel puts out before it drops that process's locks, and a share names those that hold it. Either can
-//! only spare a question: what has no such sign of life is asked about.
+//! only spare a question: what has no such sign of life, such as a share that only a descriptor keeps, is asked about.
 
 use alloc::collections::BTreeSet;
 use core::cell::{OnceCell, RefCell};
 use core::sync::atomic::Ordering::Relaxed;
 
-use gpuslice_region::ledger::{Liveness, Share, ShareId, SlotId};
+use gpuslice_region::ledger::{FEW, Liveness, Share, ShareId, SlotId};
 use syscalls::Errno;
 
 use super::{Account, Locks, exports};
 use crate::slice::Slice;
 use crate::sys::libc::Task;
 use crate::sys::{self, Fd};
-
-/// A beacon takes a thread, so the first so many slots have none.
-pub const FEW: usize = 16;
 
 /// Serves one sweep. The kernel shows no description its own locks, so those are known from `locks`.
 pub struct Living<'a> {
@@ -27,7 +24,7 @@ pub struct Living<'a> {
     locks: &'a Locks,
     found_locked: RefCell<BTreeSet<SlotId>>,
     /// The beacons of one group of `FEW` slots, picked at random, are not believed. So one that the kernel failed to
-    /// put out, as it may after an out-of-memory kill, keeps no room for good.
+    /// put out keeps no room for good.
     doubted: OnceCell<u64>,
 }
 

@@ -10,7 +10,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::LogLevel;
-use gpuslice_region::ledger::{Charge, MAX_SLOTS, ShareId, SlotId};
+use gpuslice_region::ledger::{Charge, FEW, MAX_SLOTS, ShareId, SlotId};
 use linux_raw_sys::general::O_RDWR;
 use syscalls::Errno;
 
@@ -110,7 +110,7 @@ impl Account {
             match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
                 Ok(()) => {
                     self.slice.ledger.occupy(slot, sys::pid(), self.pid_namespace);
-                    self.wants_beacon.store(slot.0 >= living::FEW, Relaxed);
+                    self.wants_beacon.store(slot.0 >= FEW, Relaxed);
                     return Ok(*locks.slot.insert(slot));
                 }
                 Err(Errno::EAGAIN | Errno::EACCES) => {}
@@ -125,7 +125,8 @@ impl Account {
     ///
     /// A mapping keeps it while the process lives, even if the program closes every descriptor. The descriptor stays
     /// open too, for a forked child: the card keeps a dead parent's memory for as long as a child has the driver's
-    /// descriptors, and the child loses this one at the same moment as those.
+    /// descriptors, and the child loses this one at the same moment as those. If the program closes it, the
+    /// shares that were locked through it stay charged until the process ends.
     fn ledger_fd(&self, locks: &mut Locks) -> Result<Fd, Errno> {
         if let Some((file, key)) = &locks.file
             && file.identity().is_ok_and(|found| found.key() == *key)

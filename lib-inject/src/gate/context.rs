@@ -32,21 +32,31 @@ impl Place {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Channels {
+    Open,
+    Closed,
+    /// A control has failed, perhaps halfway.
+    Unsure,
+}
+
 pub struct Context {
     pub group: Name,
     pub place: Place,
     pub channels: Vec<u32>,
     /// The gate leaves it alone before this time: opening would start channels that are not set up.
     pub ready_at: u64,
-    /// Some channel may be closed.
-    pub closed: bool,
+    pub state: Channels,
+    /// When one of the program's calls opened it, until the gate's thread has counted that.
+    pub forced_open_at: Option<u64>,
     /// The time slice that the limiter has set.
     pub time_slice: Option<u32>,
 }
 
 impl Context {
     pub fn new(group: Name, place: Place, now: u64) -> Self {
-        Self { group, place, channels: Vec::new(), ready_at: now + SETUP_NS, closed: false, time_slice: None }
+        let (channels, forced_open_at, time_slice) = Default::default();
+        Self { group, place, channels, ready_at: now + SETUP_NS, state: Channels::Open, forced_open_at, time_slice }
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -55,22 +65,25 @@ impl Context {
 
     /// A closing that fails may have closed some channels, so it is undone.
     pub fn close(&mut self) -> Result<(), Failure> {
-        if self.closed {
+        if self.state == Channels::Closed {
             return Ok(());
         }
-        self.closed = true;
+        self.state = Channels::Unsure;
         self.set_gate(abi::gate::MOST, true).inspect_err(|_| {
             // The closing's failure is the one to report. If this fails too, the next step tries again.
             let _ = self.open();
-        })
+        })?;
+        self.state = Channels::Closed;
+        Ok(())
     }
 
     /// If the driver will not open all channels at once, each is tried by itself: one bad channel must not keep the
     /// rest closed.
     pub fn open(&mut self) -> Result<(), Failure> {
-        if self.closed {
+        if self.state != Channels::Open {
+            self.state = Channels::Unsure;
             self.set_gate(abi::gate::MOST, false).or_else(|_| self.set_gate(1, false))?;
-            self.closed = false;
+            self.state = Channels::Open;
         }
         Ok(())
     }

@@ -22,8 +22,8 @@ use gpuslice_region::{GpuPolicy, LogLevel, MAX_GPUS};
 use crate::account::{Account, Refused};
 use crate::driver::Name;
 use crate::sys::{self, Mutex};
-use context::Context;
 pub use context::Place;
+use context::{Channels, Context};
 use meter::Meter;
 
 const EVERYONE: u32 = i32::MAX.cast_unsigned();
@@ -34,24 +34,27 @@ pub struct Gate {
     contexts: Mutex<Vec<Context>>,
     /// The same contexts' count on each card, for callers that must not wait for a control.
     counts: Mutex<[usize; MAX_GPUS]>,
-    started: AtomicBool,
+    started: Mutex<bool>,
     failed: AtomicBool,
 }
 
 impl Gate {
-    /// Makes sure that a new context can be held to the slice's limits. `spawn` starts the gate's thread.
-    pub fn admit(&self, account: &Account, place: Place, spawn: impl FnOnce() -> bool) -> Result<(), Refused> {
+    /// Has `spawn` start the gate's thread, unless that runs. It uses the program's allocator, so the caller holds no lock.
+    pub fn start(&self, spawn: impl FnOnce() -> bool) {
+        let mut started = self.started.lock();
+        *started = *started || spawn();
+    }
+
+    /// Makes sure that a new context can be held to the slice's limits.
+    pub fn admit(&self, account: &Account, place: Place) -> Result<(), Refused> {
         if account.slice.gpu(place.gpu).window.is_some()
             && let Err(failure) = place.try_gate()
         {
             denied(account, format_args!("the control that a compute cap needs ({failure})"))?;
         }
-        if !self.started.load(Relaxed) {
-            if !spawn() {
-                account.slice.error(format_args!("refused the GPU: cannot start the thread that shares out its time"));
-                return Err(Refused);
-            }
-            self.started.store(true, Relaxed);
+        if !*self.started.lock() {
+            account.slice.error(format_args!("refused the GPU: cannot start the thread that shares out its time"));
+            return Err(Refused);
         }
         account.set_contexts(place.gpu, self.counts.lock()[place.gpu])
     }
@@ -108,7 +111,8 @@ impl Gate {
         }
         let mut contexts = self.contexts.lock();
         // All of them: freeing a channel may wait for the card, and nothing can open the others meanwhile.
-        for context in contexts.iter_mut().filter(|context| context.closed) {
+        for context in contexts.iter_mut().filter(|context| context.state != Channels::Open) {
+            context.forced_open_at.get_or_insert(sys::now());
             let _ = context.open();
             // The gate's thread then closes what is left as soon as it gets the lock, and not a period later.
             account.slice.bell().wake(EVERYONE);

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::{GpuPolicy, LogLevel, MAX_GPUS};
 
-use super::context::Context;
+use super::context::{Channels, Context};
 use super::pacer::{PERIOD_NS, Pacer, Span};
 use super::watcher::Watcher;
 use super::{Gate, denied, turn};
@@ -56,7 +56,12 @@ impl Gate {
             account.slice.log(LogLevel::Info, format_args!("on GPU {}, this slice is {state}", limits.nvml_index));
         }
 
-        card.count(account, gpu);
+        let here = contexts.iter_mut().filter(|context| context.place.gpu == gpu);
+        if let Some(opened) = here.filter_map(|context| context.forced_open_at.take()).min() {
+            card.count(account, gpu, opened);
+            card.closed_since = None;
+        }
+        card.count(account, gpu, sys::now());
         let plan = card.pacer.plan(span);
         let time_slice = turn::time_slice(limits.time_slice_us, ledger.contexts(gpu), card.gated);
         let now = sys::now();
@@ -70,14 +75,17 @@ impl Gate {
             }
         }
         // The controls' own time counts as the state before them.
-        let counted = card.count(account, gpu);
-        let closed = contexts.iter().any(|context| context.place.gpu == gpu && context.closed);
-        card.closed_since = closed.then_some(counted);
+        let counted = sys::now();
+        card.count(account, gpu, counted);
+        let any = |state| contexts.iter().any(|context| context.place.gpu == gpu && context.state == state);
+        // In doubt the time counts as taken, and the control is sent again.
+        let unsure = any(Channels::Unsure);
+        card.closed_since = (any(Channels::Closed) && !unsure).then_some(counted);
 
-        let retry = self.judge(account, card, outcome, plan.open).then_some(now + RETRY_NS);
+        let retry = (self.judge(account, card, outcome, plan.open) || unsure).then_some(now + RETRY_NS);
         let reading = limits.window.map(|_| ledger.next_reading(gpu).clamp(now, now + 8 * PERIOD_NS));
         let wanted = limits.window.is_some() || time_slice.is_some();
-        [plan.until, reading, retry.filter(|_| wanted || closed), next_ready.filter(|_| wanted)]
+        [plan.until, reading, retry.filter(|_| wanted || unsure), next_ready.filter(|_| wanted)]
             .into_iter()
             .flatten()
             .min()
@@ -97,19 +105,16 @@ impl Gate {
             let refused = denied(account, format_args!("a control that sharing its time needs ({failure})")).is_err();
             self.failed.store(refused, Relaxed);
         }
-        card.failures < MOST_FAILURES || card.closed_since.is_some()
+        card.failures < MOST_FAILURES
     }
 }
 
 impl Card {
-    /// Counts the time up to now, and gives that time.
-    fn count(&mut self, account: &Account, gpu: usize) -> u64 {
-        let now = sys::now();
+    fn count(&mut self, account: &Account, gpu: usize, now: u64) {
         self.pacer.count(now, self.closed_since.is_none());
         if let Some(since) = &mut self.closed_since {
             account.slice.ledger.note_held(gpu, core::mem::replace(since, now), now);
         }
-        now
     }
 }
 

@@ -10,7 +10,6 @@ use crate::account::{Account, Refused};
 use crate::driver::{Alloc, Field, Ioctl, Link, Made, Name, Request, VideoMemory, abi};
 use crate::gate::Place;
 use crate::memory::Kind;
-use crate::sys;
 
 pub struct Call<'a> {
     pub limiter: &'static Limiter,
@@ -131,8 +130,7 @@ impl Call<'_> {
     fn alloc_context(&mut self, alloc: &Alloc) -> Result<(), Stop> {
         let (limiter, gpu) = (self.limiter, self.own_card(alloc.parent)?);
         let place = Place { gpu, link: self.link, subdevice: self.held.objects.subdevice(alloc.parent) };
-        let admitted = limiter.gate.admit(&limiter.account, place, || sys::libc::spawn(limiter));
-        admitted.map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
+        limiter.gate.admit(&limiter.account, place).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
         limiter.managed.lock().extend_to(&limiter.account, gpu)?;
         self.send()?;
         self.note(alloc.name(), alloc.parent, Some(Kind::Context));

@@ -11,12 +11,12 @@ use core::sync::atomic::Ordering::SeqCst;
 use syscalls::Errno;
 
 use crate::account::Account;
-use crate::driver::{Ioctl, Kernel, Link, Request, abi};
+use crate::driver::{Ioctl, Kernel, Link, Made, Request, abi};
 use crate::gate::Gate;
 use crate::memory::{Blocks, Managed, Objects};
 use crate::slice::{OpenError, Slice};
 use crate::sys::Mutex;
-use crate::sys::libc::Task;
+use crate::sys::libc::{self, Task};
 use call::Call;
 
 pub struct Limiter {
@@ -64,6 +64,9 @@ impl Limiter {
         match Request::read(ioctl) {
             Some((Request::Other, _) | (_, None)) => ioctl.send(self.kernel),
             Some((request, Some(status))) => {
+                if matches!(&request, Request::Alloc(alloc) if matches!(alloc.made, Made::Context)) {
+                    self.gate.start(|| libc::spawn(self));
+                }
                 let link = Link { kernel: self.kernel, fd: ioctl.fd };
                 let outcome = Call { limiter: self, held: &mut self.held.lock(), ioctl, link, status }.serve(request);
                 self.account.tend_beacon();

@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use linux_raw_sys::general::{
     CLOCK_MONOTONIC, FUTEX_BITSET_MATCH_ANY, FUTEX_WAIT_BITSET, FUTEX_WAKE, GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK,
-    SIGPIPE, timespec,
+    SIGPIPE, pollfd, timespec,
 };
 use syscalls::{Errno, Sysno, syscall};
 
@@ -84,8 +84,15 @@ fn with_signals_blocked<T>(mask: u64, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Writes one line of the log. A reader that has gone must not kill the program with SIGPIPE.
+/// Writes one line of the log. A reader that has stalled must not hold up the gate, so it loses the line; and one that
+/// has gone must not kill the program with SIGPIPE.
 pub fn write_line(fd: Fd, line: &str) {
+    const POLLOUT: i16 = 4;
+    let mut wanted = pollfd { fd: fd.0, events: POLLOUT, revents: 0 };
+    // SAFETY: the kernel reads and writes one pollfd.
+    if unsafe { syscall!(Sysno::poll, &raw mut wanted, 1, 0) } == Ok(0) {
+        return;
+    }
     let pipe = 1u64 << (SIGPIPE - 1);
     with_signals_blocked(pipe, || {
         // SAFETY: the kernel reads the line's bytes.

@@ -7,6 +7,9 @@ use super::shares::{Share, ShareId};
 use crate::words::count;
 use crate::{MAX_GPUS, Words};
 
+/// So many processes are no crowd. The first so many slots have no beacon, which takes a thread.
+pub const FEW: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SlotId(pub usize);
 
@@ -49,13 +52,13 @@ impl<W: Words> Ledger<W> {
     /// Every slot, in the order in which a newcomer should try to lock them.
     ///
     /// Used slots come first, which keeps sums short. But each try makes the kernel walk all the locks, so in a crowd
-    /// only a few are tried, from a place that `random` picks, before a new one.
+    /// only the first few are tried, and a few from a place that `random` picks, before a new one.
     pub fn slots_to_try(&self, random: u64) -> impl Iterator<Item = SlotId> + use<W> {
-        const FEW: usize = 32;
         let used = self.slots_taken();
-        let start = count(random % used.max(1) as u64, used);
-        let few = (start..used).chain(0..start).take(FEW);
-        few.chain(used..MAX_SLOTS).chain(0..used).map(SlotId)
+        let first = used.min(FEW);
+        let start = first + count(random % (used - first).max(1) as u64, used);
+        let picked = (start..used).chain(first..start).take(FEW);
+        (0..first).chain(picked).chain(used..MAX_SLOTS).chain(0..used).map(SlotId)
     }
 
     /// Makes a slot the caller's, who has just locked it.
@@ -71,13 +74,13 @@ impl<W: Words> Ledger<W> {
         self.0.update(layout::SLOTS_TAKEN, |taken| taken.max(slot.0 as u64 + 1));
     }
 
-    /// Whether the slot's process has a thread that keeps its [beacon](Self::beacon), and so still holds its lock.
+    /// Whether the slot's process has a thread that keeps its [beacon](Self::beacon), as far as the kernel has said.
     pub fn is_lit(&self, slot: SlotId) -> bool {
         const THREAD_ID: u64 = (1 << 30) - 1;
         self.0.load(layout::slot(slot.0) + layout::SLOT_BEACON) & THREAD_ID != 0
     }
 
-    /// How many slots were ever in use at once.
+    /// One more than the highest slot that was ever taken.
     pub fn slots_taken(&self) -> usize {
         count(self.0.load(layout::SLOTS_TAKEN), MAX_SLOTS)
     }
@@ -126,7 +129,7 @@ impl<W: Words> Ledger<W> {
     /// The sum may hold claims that are about to be withdrawn, so it counts only as far as `limit`.
     pub fn note_peak(&self, gpu: usize, limit: u64, live: &impl Liveness) {
         let peak = layout::gpu(gpu, GpuWord::PeakBytes);
-        // A peak must leave out the dead, and finding them costs a system call for each slot. A slice of many
+        // A peak must leave out the dead, and finding them may cost a system call for each slot. A slice of many
         // processes therefore looks only at every so many charges, which keeps their cost level.
         let entries = (self.slots_taken() + self.share_ids().count()) as u64;
         let due = self.0.load(layout::gpu(gpu, GpuWord::Turn)).is_multiple_of(entries / 16 + 1);

@@ -16,7 +16,7 @@ mod layout;
 mod shares;
 mod usage;
 
-pub use account::{Charge, Ledger, Liveness, Refusal, SlotId};
+pub use account::{Charge, FEW, Ledger, Liveness, Refusal, SlotId};
 pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
 pub use shares::{Holder, Share, ShareId};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

@@ -192,6 +192,7 @@ fn a_newcomer_soon_tries_a_new_slot_and_in_the_end_every_slot() {
         let words = mapped(&file(3, &[VERSION_1[0], VERSION_1[1], (2, used as u64)]));
         let mut order: Vec<_> = Ledger::open(&words[..]).unwrap().slots_to_try(u64::MAX).map(|slot| slot.0).collect();
         assert_eq!(order.iter().position(|&slot| slot == used), (used < ledger::MAX_SLOTS).then_some(used.min(32)));
+        assert!(order[..16].iter().copied().eq(0..16));
         order.sort_unstable();
         order.dedup();
         assert!(order.into_iter().eq(0..ledger::MAX_SLOTS));

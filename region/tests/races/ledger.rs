@@ -99,12 +99,12 @@ fn memory_on_its_way_into_a_share_is_never_left_out_of_a_sum() {
 fn a_sweep_never_clears_a_share_that_goes_back_and_forth_between_a_descriptor_and_a_holder() {
     let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share(0, 6)).1;
     memory.set(Has::Descriptor.of(0), 1);
-    memory.set(Has::ShareLock.of(0), 0);
+    let memory = memory.after(0, |process| process.release()).1;
     let import_and_export_again = |process: &Process| {
         process.hold();
         process.set(Has::Descriptor, 0);
         process.set(Has::Descriptor, 1);
-        process.set(Has::ShareLock, 0);
+        process.release();
         true
     };
     keeps_the_account(memory, &[&import_and_export_again, &|process| process.sweep()], &[0], |_| ());
@@ -113,7 +113,7 @@ fn a_sweep_never_clears_a_share_that_goes_back_and_forth_between_a_descriptor_an
 #[test]
 fn a_sweep_never_clears_the_equal_charge_of_a_shares_next_owner() {
     let mut memory = ledger_of(2).after(0, take(5)).1.after(0, |process| process.share(0, 5)).1;
-    memory.set(Has::ShareLock.of(0), 0);
+    memory = memory.after(0, |process| process.release()).1;
     memory.set(Has::BytesOnTheCard.of(0), 0);
     let export_another = |process: &Process| {
         process.sweep();
@@ -122,6 +122,17 @@ fn a_sweep_never_clears_the_equal_charge_of_a_shares_next_owner() {
         true
     };
     keeps_the_account(memory, &[&export_another, &|process| process.sweep()], &[0], |_| ());
+}
+
+#[test]
+fn a_dead_holders_share_is_not_kept_by_the_next_owner_of_its_slot() {
+    let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share(0, 6)).1;
+    bury(&mut memory, 0);
+    let next_owner = |process: &Process| {
+        process.occupy(0);
+        process.allocate(0, 6)
+    };
+    keeps_the_account(memory, &[&next_owner, &|process| process.sweep()], &[], |end| assert_eq!(end.successes(), 2));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a limiter does around the ledger: the kernel's locks and the card's own account are words past its end.
 
 use gpuslice_region::Words;
-use gpuslice_region::ledger::{self, Charge, Ledger, Liveness, Share, ShareId, SlotId};
+use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, Share, ShareId, SlotId};
 
 use crate::explorer::{Memory, Process};
 
@@ -127,11 +127,18 @@ impl Process<'_> {
             SHARE,
             &Share { charge: charge(bytes), token: 1, node: 1, origin: 0 },
         );
+        self.ledger().note_holder(SHARE, Holder::Exporter, SlotId(slot));
     }
 
     pub fn hold(&self) {
         self.set(Has::ShareLock, 1);
         self.ledger().renew_share(SHARE);
+        self.ledger().note_holder(SHARE, Holder::LastImporter, SlotId(self.id));
+    }
+
+    pub fn release(&self) {
+        self.ledger().forget_holder(SHARE, SlotId(self.id));
+        self.set(Has::ShareLock, 0);
     }
 
     fn anyone(&self, has: Has, value: u64) -> bool {
@@ -144,8 +151,10 @@ impl Liveness for Process<'_> {
         self.anyone(Has::Slot, slot.0 as u64 + 1)
     }
 
-    /// Two system calls, in the limiter's order.
-    fn share_lives(&self, _: ShareId, _: &Share) -> bool {
-        self.anyone(Has::ShareLock, 1) || self.anyone(Has::Descriptor, 1)
+    /// In the limiter's order.
+    fn share_lives(&self, id: ShareId, _: &Share) -> bool {
+        self.ledger().holders(id).any(|slot| self.slot_lives(slot))
+            || self.anyone(Has::ShareLock, 1)
+            || self.anyone(Has::Descriptor, 1)
     }
 }
