@@ -6,10 +6,10 @@ use std::str::FromStr;
 use serde_json::json;
 
 use crate::api::out;
+use crate::clock::{now, sleep_until};
 use crate::command::{Reply, Result, done};
 use crate::cuda::*;
 use crate::gpu::{Gpu, load_ptx};
-use crate::process::{now, sleep_until};
 
 /// How a batch of kernels is handed to the GPU.
 #[derive(Clone, Copy)]

@@ -8,6 +8,8 @@
 //! `CLOCK_MONOTONIC`. `Workload::run` lists the commands.
 
 mod api;
+mod children;
+mod clock;
 mod command;
 mod compute;
 mod cuda;
@@ -30,7 +32,7 @@ struct Workload {
     gpu: gpu::Gpu,
     memory: memory::Memory,
     compute: compute::Compute,
-    children: process::Children,
+    children: children::Children,
 }
 
 impl Workload {
@@ -39,7 +41,10 @@ impl Workload {
         match args.word()? {
             "deepbind" => process::bind_driver_deeply(),
             "devices" => gpu::devices(),
-            "context" => gpu.open(args.next()?),
+            "context" => {
+                *compute = compute::Compute::default();
+                gpu.open(args.next()?)
+            }
             "new-context" => {
                 *compute = compute::Compute::default();
                 gpu.create()
@@ -76,9 +81,9 @@ impl Workload {
             "inherit" => process::let_children_inherit(args.next()?),
             "close" => process::close(args.next()?),
             "close-all" => process::close_all(),
-            "fork-many" => process::fork_many(args.next()?),
-            "run-many" => process::run_many(args.next()?, args.word()?),
-            "exec" => process::exec(&args.rest()),
+            "fork-many" => children::fork_many(args.next()?),
+            "run-many" => children::run_many(args.next()?, args.word()?),
+            "exec" => children::exec(&args.rest()),
             "fork" => children.fork(),
             "spawn" => children.spawn(&args.rest()),
             "send" => children.send(args.next()?, &args.rest().join(" ")),
@@ -88,7 +93,7 @@ impl Workload {
 
             // These two go in front of another command.
             "at" => {
-                process::sleep_until(args.next()?);
+                clock::sleep_until(args.next()?);
                 self.run(args)
             }
             "thread" => thread::scope(|scope| scope.spawn(|| self.run(args)).join())
@@ -102,9 +107,9 @@ impl Workload {
 fn serve(commands: impl Iterator<Item = String>, mut output: impl Write) -> io::Result<()> {
     let mut workload = Workload::default();
     for line in commands.take_while(|line| line != "exit") {
-        let began = process::now();
+        let began = clock::now();
         let mut reply = workload.run(&mut Args::new(&line)).unwrap_or_else(Failure::into_json);
-        reply["ns"] = json!(process::now() - began);
+        reply["ns"] = json!(clock::now() - began);
         if reply.get("error").is_none() && reply.get("fault").is_none() {
             reply["error"] = json!(0);
         }

@@ -28,7 +28,7 @@ struct Subtree {
 }
 
 impl Subtree {
-    fn new<T: Plain>(parent: Handle, class: u32, params: &mut T) -> Result<Self> {
+    fn new<T: AllocParams>(parent: Handle, class: u32, params: &mut T) -> Result<Self> {
         Ok(Self { parent, handle: driver()?.client.alloc(parent, class, params).map_err(from_status)? })
     }
 }
@@ -172,15 +172,6 @@ c_api! {
         }
         CURRENT.set(context);
         Ok(())
-    }
-
-    fn cuCtxGetCurrent(context: Out<usize>) {
-        driver()?;
-        put(context, CURRENT.get())
-    }
-
-    fn cuCtxGetDevice(ordinal: Out<i32>) {
-        put(ordinal, state()?.contexts.current()?.ordinal)
     }
 
     fn cuCtxGetLimit(value: Out<u64>, limit: u32) {

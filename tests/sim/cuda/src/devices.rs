@@ -59,15 +59,6 @@ c_api! {
         put(uuid, std::array::from_fn(|at| params.data[at]))
     }
 
-    fn cuDeviceGetName(name: Out<u8>, capacity: u32, ordinal: i32) {
-        name.put_text(capacity as usize, &device(ordinal)?.card.name()).ok_or(error::INVALID_VALUE)
-    }
-
-    fn cuDeviceGetPCIBusId(id: Out<u8>, capacity: u32, ordinal: i32) {
-        let text = format!("0000:{:02X}:00.0", device(ordinal)?.card.pci_bus());
-        id.put_text(capacity as usize, &text).ok_or(error::INVALID_VALUE)
-    }
-
     fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, ordinal: i32) {
         const MULTIPROCESSOR_COUNT: u32 = 16;
         const PCI_BUS_ID: u32 = 33;

@@ -23,38 +23,20 @@ use gpuslice_sim_kernel::client::{self, Client, Device};
 use gpuslice_sim_kernel::machine::Machine;
 use gpuslice_sim_kernel::{Out, PerProcess, c_api};
 
-/// Defines CUDA's error codes, and their names for `cuGetErrorName`.
-macro_rules! errors {
-    ($($name:ident = $code:literal,)*) => {
-        mod error {
-            $(pub const $name: u32 = $code;)*
-
-            pub fn name(code: u32) -> Option<&'static str> {
-                match code {
-                    0 => Some("CUDA_SUCCESS\0"),
-                    $($name => Some(concat!("CUDA_ERROR_", stringify!($name), "\0")),)*
-                    _ => None,
-                }
-            }
-        }
-    };
-}
-
-errors! {
-    INVALID_VALUE = 1,
-    OUT_OF_MEMORY = 2,
-    NOT_INITIALIZED = 3,
-    NO_DEVICE = 100,
-    INVALID_DEVICE = 101,
-    INVALID_CONTEXT = 201,
-    ALREADY_MAPPED = 208,
-    INVALID_PTX = 218,
-    OPERATING_SYSTEM = 304,
-    INVALID_HANDLE = 400,
-    NOT_FOUND = 500,
-    NOT_READY = 600,
-    NOT_PERMITTED = 800,
-    UNKNOWN = 999,
+mod error {
+    pub const INVALID_VALUE: u32 = 1;
+    pub const OUT_OF_MEMORY: u32 = 2;
+    pub const NOT_INITIALIZED: u32 = 3;
+    pub const NO_DEVICE: u32 = 100;
+    pub const INVALID_DEVICE: u32 = 101;
+    pub const INVALID_CONTEXT: u32 = 201;
+    pub const ALREADY_MAPPED: u32 = 208;
+    pub const INVALID_PTX: u32 = 218;
+    pub const OPERATING_SYSTEM: u32 = 304;
+    pub const INVALID_HANDLE: u32 = 400;
+    pub const NOT_FOUND: u32 = 500;
+    pub const NOT_PERMITTED: u32 = 800;
+    pub const UNKNOWN: u32 = 999;
 }
 
 type Result<T> = std::result::Result<T, u32>;
@@ -160,13 +142,5 @@ c_api! {
             return Err(error::INVALID_VALUE);
         }
         driver_cell().get_or_init(start).as_ref().map(drop).map_err(|code| *code)
-    }
-
-    fn cuDriverGetVersion(version: Out<i32>) {
-        put(version, 13000)
-    }
-
-    fn cuGetErrorName | cuGetErrorString (code: u32, name: Out<*const u8>) {
-        put(name, error::name(code).ok_or(error::INVALID_VALUE)?.as_ptr())
     }
 }

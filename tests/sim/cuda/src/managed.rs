@@ -33,7 +33,7 @@ impl HostRange {
         }
     }
 
-    /// Maps something else over the range, through the process's `mmap` and so past the limiter.
+    /// Maps something else over the range, through the process's `mmap`, so that the limiter sees it.
     fn replace(&self, protection: c_int, flags: c_int, fd: c_int, offset: u64) -> io::Result<()> {
         let (at, length) = (self.address as *mut c_void, self.size.try_into().map_err(io::Error::other)?);
         // SAFETY: the range is ours.

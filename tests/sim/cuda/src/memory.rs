@@ -196,10 +196,6 @@ c_api! {
         contents(address, count, Some(byte)).map(drop)
     }
 
-    fn cuMemcpyHtoD_v2(address: u64, first: Option<&u8>, count: u64) {
-        contents(address, count, first.filter(|_| count > 0).copied()).map(drop)
-    }
-
     fn cuMemcpyDtoH_v2(host: Out<u8>, address: u64, count: u64) {
         let byte = contents(address, count, None)?;
         host.put_all((0..count).map(|_| byte)).ok_or(error::INVALID_VALUE)

@@ -98,10 +98,6 @@ c_api! {
         put(pool, state()?.pools.all.add(Pool::new(device, 0)))
     }
 
-    fn cuMemPoolDestroy(pool: usize) {
-        state()?.pools.all.take(pool).map(drop)
-    }
-
     fn cuMemPoolSetAttribute(pool: usize, attribute: u32, value: Option<&u64>) {
         let threshold = value.filter(|_| attribute == RELEASE_THRESHOLD).ok_or(error::INVALID_VALUE)?;
         state()?.pools.all.get(pool)?.threshold = *threshold;

@@ -61,7 +61,7 @@ c_api! {
 
     fn cuMemImportFromShareableHandle(handle: Out<usize>, fd: usize, kind: u32) {
         let fd = fd.try_into().ok().filter(|_| kind == HANDLE_DESCRIPTOR).ok_or(error::INVALID_VALUE)?;
-        put(handle, state()?.allocations.add(Allocation { memory: Arc::new(import(fd)?), exportable: true }))
+        put(handle, state()?.allocations.add(Allocation { memory: Arc::new(import(fd)?), exportable: false }))
     }
 
     fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) {

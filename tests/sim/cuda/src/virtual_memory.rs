@@ -29,10 +29,6 @@ pub struct Allocation {
 pub type Allocations = Table<Allocation>;
 
 c_api! {
-    fn cuMemGetAllocationGranularity(granularity: Out<u64>) {
-        put(granularity, PAGE)
-    }
-
     fn cuMemCreate(handle: Out<usize>, size: u64, properties: Option<&Properties>, _flags: u64) {
         let properties = properties.filter(|_| size.is_multiple_of(PAGE)).ok_or(error::INVALID_VALUE)?;
         let memory = Arc::new(match properties.location_kind {

@@ -81,10 +81,6 @@ fn wait(mark: Mark) -> Result<()> {
     Ok(())
 }
 
-fn query(mark: Mark) -> Result<()> {
-    time_until(mark)?.map_or(Ok(()), |_| Err(error::NOT_READY))
-}
-
 fn event(handle: usize) -> Result<Option<Mark>> {
     state()?.events.get(handle).copied()
 }
@@ -112,18 +108,6 @@ c_api! {
         put(stream, state.streams.add(Stream { context: current_handle(), capture: None }))
     }
 
-    fn cuStreamDestroy_v2(stream: usize) {
-        state()?.streams.take(stream).map(drop)
-    }
-
-    fn cuStreamSynchronize(stream: usize) {
-        wait(end_of(stream)?)
-    }
-
-    fn cuStreamQuery(stream: usize) {
-        query(end_of(stream)?)
-    }
-
     fn cuStreamBeginCapture_v2(stream: usize, _mode: u32) {
         state()?.streams.get(stream)?.capture = Some(Graph::default());
         Ok(())
@@ -147,10 +131,6 @@ c_api! {
 
     fn cuEventSynchronize(handle: usize) {
         event(handle)?.map_or(Ok(()), wait)
-    }
-
-    fn cuEventQuery(handle: usize) {
-        event(handle)?.map_or(Ok(()), query)
     }
 
     fn cuEventDestroy_v2(event: usize) {

@@ -41,19 +41,15 @@ pub mod class {
 }
 
 pub mod command {
-    pub const EXPORT_OBJECT_TO_FD: u32 = 0x3d05;
-    pub const IMPORT_OBJECT_FROM_FD: u32 = 0x3d06;
     pub const GET_EXPORT_INFO: u32 = 0x3d08;
     pub const EXPORT_OBJECTS_TO_FD: u32 = 0x3d0b;
     pub const IMPORT_OBJECTS_FROM_FD: u32 = 0x3d0c;
     pub const GET_UUID: u32 = 0x2080_014a;
     pub const DISABLE_CHANNELS: u32 = 0x2080_110b;
-    pub const MEMORY_INFO: u32 = 0x2080_1301;
     pub const MEMORY_INFO_V2: u32 = 0x2080_1303;
     pub const UTILIZATION_SAMPLES: u32 = 0x2080_2096;
     pub const SCHEDULE_GROUP: u32 = 0xa06c_0101;
     pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
-    pub const GET_TIME_SLICE: u32 = 0xa06c_0104;
 }
 
 /// Commands that the real driver does not have: there a program does these things through mapped memory.
@@ -85,7 +81,6 @@ pub mod uvm {
 pub const ENGINE_COMPUTE: u32 = 1;
 pub const ENGINE_COPY: u32 = 9;
 pub const HEAP_ALLOCATE: u32 = 2;
-pub const HEAP_FREE: u32 = 3;
 pub const FLAG_VIRTUAL: u32 = 0x8_0000;
 /// What libcuda asks for in video memory.
 pub const ATTR_VIDEO: u32 = 0x1180_0000;
@@ -155,8 +150,6 @@ layouts! {
     UuidParams = 268 { index: u32, flags: u32, length: u32, data: [u8; 256] }
     /// `NV2080_CTRL_FB_INFO`
     MemoryFigure = 8 { index: u32, kib: u32 }
-    /// `NV2080_CTRL_FB_GET_INFO_PARAMS`
-    MemoryInfo = 16 { count: u32, list: u64 }
     /// `NV2080_CTRL_FB_GET_INFO_V2_PARAMS`
     MemoryInfoV2 = 1028 { count: u32, list: [MemoryFigure; 128] }
     /// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS`
@@ -170,10 +163,6 @@ layouts! {
     Share = 24 { client: Handle, object: Handle, policy: [u32; 3], status: Status }
     /// `NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS`
     ScheduleGroup = 3 { enable: u8, rest: [u8; 2] }
-    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS`
-    ExportObject = 24 { kind: u32, device: Handle, parent: Handle, object: Handle, fd: i32, flags: u32 }
-    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS`
-    ImportObject = 20 { fd: i32, kind: u32, device: Handle, parent: Handle, object: Handle }
     /// `NV0000_CTRL_OS_UNIX_GET_EXPORT_OBJECT_INFO_PARAMS`
     ExportInfo = 80 { fd: i32, instance: u32, gpu_instance: u32, max_objects: u16, metadata: [u8; 64] }
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS`
@@ -192,6 +181,27 @@ layouts! {
     UvmInitialize = 16 { flags: u64, status: Status }
     /// `UVM_VALIDATE_VA_RANGE_PARAMS` and `UVM_DISABLE_READ_DUPLICATION_PARAMS`
     UvmRange = 24 { base: u64, length: u64, status: Status }
+}
+
+/// The parameters of an allocation, whose layout the kernel takes from the class alone.
+pub trait AllocParams: Plain {
+    const CLASSES: &[u32];
+}
+
+macro_rules! classes {
+    ($($params:ty: $($class:ident),+;)*) => {$(
+        impl AllocParams for $params {
+            const CLASSES: &[u32] = &[$(class::$class),+];
+        }
+    )*};
+}
+
+classes! {
+    DeviceParams: DEVICE;
+    SubdeviceParams: SUBDEVICE;
+    GroupParams: CHANNEL_GROUP;
+    ChannelParams: CHANNEL;
+    MemoryParams: VIDEO_MEMORY, SYSTEM_MEMORY;
 }
 
 /// The `_IOWR` number of an escape whose argument is a `T`.

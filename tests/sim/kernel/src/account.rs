@@ -148,10 +148,6 @@ impl Machine {
         self.account().peaks[card.index].load(SeqCst)
     }
 
-    pub fn reset_peak(&self, card: &Card) {
-        self.account().peaks[card.index].store(self.settled_use(card), SeqCst);
-    }
-
     /// Adds `bytes` to one of the caller's own counters, if the card has room.
     pub(crate) fn charge(&self, card: &Card, counter: &AtomicU64, bytes: u64) -> bool {
         let overflows = |used: u64| used.saturating_add(bytes) > card.memory;

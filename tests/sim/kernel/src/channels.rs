@@ -52,10 +52,6 @@ impl Objects {
         }
     }
 
-    pub fn time_slice(&mut self, client: Handle, handle: Handle) -> Result<u64, Status> {
-        Ok(self.group(client, handle)?.1.time_slice_us)
-    }
-
     pub fn set_time_slice(&mut self, client: Handle, handle: Handle, microseconds: u64) -> Result<(), Status> {
         if !(1..=LONGEST_TIME_SLICE_US).contains(&microseconds) {
             return Err(status::INVALID_ARGUMENT);

@@ -35,7 +35,7 @@ pub fn connect() -> Option<&'static Machine> {
     entry::machine()
 }
 
-/// Sends a request through the process's `ioctl`, and so past the limiter.
+/// Sends a request through the process's `ioctl`, so that the limiter sees it.
 ///
 /// # Safety
 /// `argument`, and each pointer in it, must be what the request's layout says.
@@ -108,7 +108,8 @@ impl Client {
         }
     }
 
-    pub fn alloc<T: Plain>(&self, parent: Handle, class: u32, params: &mut T) -> Result<Handle, Status> {
+    pub fn alloc<T: AllocParams>(&self, parent: Handle, class: u32, params: &mut T) -> Result<Handle, Status> {
+        assert!(T::CLASSES.contains(&class), "class {class:#x} has another layout");
         self.with_new_handle(|handle| {
             let params = from_mut(params) as u64;
             let mut request = Alloc { client: self.handle, parent, handle, class, params, ..Alloc::zeroed() };

@@ -145,7 +145,6 @@ fn heap(objects: &mut Objects, request: &mut Heap) -> Result<(), Status> {
             request.handle = memory(objects, place, request.flags, request.attr, &mut request.size)?;
             Ok(())
         }
-        HEAP_FREE => objects.free(request.client, request.handle),
         _ => Err(status::NOT_SUPPORTED),
     }
 }
@@ -164,14 +163,6 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
     let card = objects.card_of(client, object);
     match (command, &objects.get(client, object)?.kind) {
         (command::GET_UUID, Kind::Subdevice) => uuid(&card?, params.get()?),
-        (command::MEMORY_INFO, Kind::Subdevice) => {
-            let info: &mut MemoryInfo = params.get()?;
-            let used = machine.settled_use(&card?);
-            for index in 0..u64::from(info.count) {
-                let address = info.list + index * size_of::<MemoryFigure>() as u64;
-                fill_figure(Params { address, size: 0 }.get_unsized()?, &card?, used);
-            }
-        }
         (command::MEMORY_INFO_V2, Kind::Subdevice) => {
             let info: &mut MemoryInfoV2 = params.get()?;
             let used = machine.settled_use(&card?);
@@ -188,7 +179,6 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
         }
         (command::SCHEDULE_GROUP, Kind::Group(_) | Kind::Other) => _ = params.get::<ScheduleGroup>()?,
         (command::UTILIZATION_SAMPLES, Kind::Subdevice) => machine.write_samples(&card?, params.bytes()?)?,
-        (command::GET_TIME_SLICE, _) => params.get::<TimeSlice>()?.microseconds = objects.time_slice(client, object)?,
         (touch::WORK, _) => objects.work(client, object, params.get()?)?,
         (touch::CONTENTS, _) => objects.contents(client, object, params.get()?)?,
         (touch::MIGRATE, _) => objects.migrate(&card?, params.get()?)?,
@@ -206,19 +196,11 @@ fn client_control(objects: &mut Objects, client: Handle, command: u32, params: P
         objects.add_reference(place, machine.exported_to(fd)?).map(drop)
     };
     match command {
-        command::IMPORT_OBJECT_FROM_FD => {
-            let request: &mut ImportObject = params.get()?;
-            import(request.fd, request.parent, request.object)
-        }
         command::IMPORT_OBJECTS_FROM_FD => {
             let request =
                 Some(params.get::<ImportObjects>()?).filter(|it| it.count == 1).ok_or(status::NOT_SUPPORTED)?;
             request.kinds[0] = IMPORTED_VIDEO_MEMORY;
             import(request.fd, request.parent, request.objects[0])
-        }
-        command::EXPORT_OBJECT_TO_FD => {
-            let request: &mut ExportObject = params.get()?;
-            objects.share(client, request.object)?.export(request.fd)
         }
         command::EXPORT_OBJECTS_TO_FD => {
             let request =

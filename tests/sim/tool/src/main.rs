@@ -16,12 +16,7 @@ enum Command {
     /// Make a machine, with its own driver folder, state folder and DIR/config.toml
     New(new::Options),
     /// Print the stand-in kernel's own account as JSON
-    Account {
-        dir: PathBuf,
-        /// Then start each card's peak again from its present use
-        #[arg(long)]
-        reset_peak: bool,
-    },
+    Account { dir: PathBuf },
     /// Make the next COUNT requests to open channels fail
     FailOpens { dir: PathBuf, count: u64 },
 }
@@ -33,13 +28,7 @@ fn open(dir: &Path) -> Result<Machine> {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::New(options) => new::make(&options)?,
-        Command::Account { dir, reset_peak } => {
-            let machine = open(&dir)?;
-            println!("{:#}", account::report(&machine));
-            if reset_peak {
-                machine.cards().iter().for_each(|card| machine.reset_peak(card));
-            }
-        }
+        Command::Account { dir } => println!("{:#}", account::report(&open(&dir)?)),
         Command::FailOpens { dir, count } => open(&dir)?.opens_to_fail().store(count, SeqCst),
     }
     Ok(())

@@ -47,9 +47,6 @@ pub struct Options {
     /// Deny the controls that close channels and set the time slice
     #[arg(long)]
     deny_controls: bool,
-    /// Leave `preload` out of the config
-    #[arg(long)]
-    no_preload: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -86,7 +83,7 @@ pub fn make(options: &Options) -> Result<()> {
     Machine::create(&dir, description)?;
     install_files(options, &dir)?;
     make_nodes(options, &driver.join("dev"), &description.cards[..description.card_count])?;
-    Ok(fs::write(dir.join("config.toml"), config(options, &dir))?)
+    Ok(fs::write(dir.join("config.toml"), config(&dir))?)
 }
 
 fn describe(options: &Options) -> Result<Description> {
@@ -159,14 +156,14 @@ fn make_card_node(path: &Path, minor: u32) -> io::Result<()> {
 }
 
 /// Paths are absolute, so that a copy of the file works from anywhere. A JSON string is a TOML string too.
-fn config(options: &Options, dir: &Path) -> String {
+fn config(dir: &Path) -> String {
     let path = |name: &str| json!(dir.join(name).to_string_lossy());
-    let preload = if options.no_preload { String::new() } else { format!("preload = [{}]\n", path(PRELOAD)) };
+    let preload = path(PRELOAD);
     format!(
         "# A simulated GPU machine, made by gpuslice-sim.\n\
          state_dir = {}\n\
          driver_root = {}\n\
-         {preload}\
+         preload = [{preload}]\n\
          mounts = [{{ source = {}, destination = \"{CONTAINER_FOLDER}\" }}]\n",
         path("state"),
         path(DRIVER_FOLDER),
