@@ -4,18 +4,16 @@ The small slice and the large one run side by side, and are measured in turns.
 """
 
 import resource
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from bench.interleave import GROWTH, growth, pairs
 from bench.results import Row
-from bench.scale import milliseconds
+from bench.scale import time_ps
 from bench.stage import Case, Stage
-from harness import BIN, GiB, Machine, MiB, Session
+from harness import GiB, Machine, MiB, Session
 
-GROWTH = 10
-ROUNDS = 31
 CALLS = 20
 LIMIT = 12 * GiB
 BLOCK = 4 * MiB
@@ -57,16 +55,11 @@ def memory_info(crowded: Crowded) -> float:
     return float(median(crowded.probe.do("info")["ns"] for _ in range(5)) / 1e3)
 
 
-def ps(crowded: Crowded) -> float:
-    command, env = [str(BIN / "gpuslice"), "ps"], crowded.machine.env
-    return milliseconds(lambda: subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True))
-
-
 MEASURES: dict[str, tuple[str, Callable[[Crowded], float]]] = {
     "allocate and free": ("µs", churn(BLOCK, refused=0)),
     "a refusal": ("µs", churn(LIMIT, refused=CALLS)),
     "`cuMemGetInfo`": ("µs", memory_info),
-    "`ps`": ("ms", ps),
+    "`ps`": ("ms", lambda crowded: time_ps(crowded.machine)),
 }
 
 
@@ -84,12 +77,7 @@ def compare(stage: Stage, things: str, few: int, add: Callable[[Session, int], N
     with stage.new_machine() as second:
         small, large = crowded(stage.machine, few), crowded(second, GROWTH * few)
         for what, (unit, measure) in MEASURES.items():
-            rounds = [(measure(small), measure(large)) for _ in range(ROUNDS)]
-            before, after = (median(times) for times in zip(*rounds, strict=True))
-            growth = median(many / some for some, many in rounds)
-            yield Row(f"{what}, {few} {things}", unit, before)
-            target, more = f"at most {GROWTH} times that at {few}", {"ratio": growth}
-            yield Row(f"{what}, {GROWTH * few} {things}", unit, after, target=target, met=growth <= GROWTH, more=more)
+            yield from growth(what, unit, few, things, pairs(measure, small, large))
 
 
 def processes(stage: Stage) -> Iterator[Row]:

@@ -1,12 +1,17 @@
 """Times taken in turns, so that a host's drift falls on every side alike."""
 
+import time
 from collections.abc import Callable, Mapping
 from statistics import median, quantiles
+from typing import TypeVar
 
 from bench.results import Row
 from bench.stage import Side
 
+T = TypeVar("T")
 Samples = dict[Side, list[float]]
+# So many times the size may cost so many times as much.
+GROWTH = 10
 
 
 def in_turns(rounds: int, measures: Mapping[Side, Callable[[int], float]]) -> Samples:
@@ -48,3 +53,28 @@ def excess(what: str, unit: str, samples: Samples, most: float) -> Row:
     added = median(sliced - bare for sliced, bare in zip(samples["gpuslice"], samples["bare"], strict=True))
     row.more, row.target, row.met = {"added": added}, f"at most {most:g} {unit} more", added <= most
     return row
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return (time.perf_counter() - began) * 1e3
+
+
+def pairs(measure: Callable[[T], float], small: T, large: T) -> list[tuple[float, float]]:
+    """Each size is measured twice in a row and the first is dropped, or the large one would leave the small one cold."""
+
+    def warm(subject: T) -> float:
+        measure(subject)
+        return measure(subject)
+
+    return [(warm(small), warm(large)) for _ in range(21)]
+
+
+def growth(what: str, unit: str, few: int, things: str, rounds: list[tuple[float, float]]) -> tuple[Row, Row]:
+    """A row for each size. The second holds the median of the rounds' ratios to `GROWTH`."""
+    small, large = (median(figures) for figures in zip(*rounds, strict=True))
+    ratio = median(many / some for some, many in rounds)
+    grown = Row(f"{what}, {GROWTH * few} {things}", unit, large, more={"ratio": ratio})
+    grown.target, grown.met = f"at most {GROWTH} times that at {few}", ratio <= GROWTH
+    return Row(f"{what}, {few} {things}", unit, small), grown

@@ -1,6 +1,7 @@
 """What `ps`, a scrape, `serve`, a start and an update cost on a host with many slices.
 
 Each slice is a real container, whose one process has a context and a block. No real card holds that many contexts.
+A small host and a large one run side by side, and are measured in turns.
 """
 
 import json
@@ -9,31 +10,21 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import cycle
 from pathlib import Path
-from statistics import median
 
+from bench.interleave import GROWTH, growth, milliseconds, pairs
 from bench.results import Row
 from bench.stage import Case, Skipped, Stage
 from harness import BIN, REAL, Machine, MiB, eventually
 from harness.daemon import Daemon
 
-FEW, MANY = 200, 2000
+FEW = 200
+MANY = GROWTH * FEW
 CARDS = "2048Gi,2048Gi"
 BATCH = 50
-ROUNDS = 15
 SCRAPE_EVERY_SECONDS, WATCHED_SECONDS = 15, 30
-# Each figure's unit, and the most that it may be with `FEW` slices.
-TARGETS: dict[str, tuple[str, int | None]] = {
-    "`ps`": ("ms", 50),
-    "a scrape": ("ms", 50),
-    "`serve`, CPU": ("% of a core", 1),
-    "`serve`, memory": ("MiB", 30),
-    "one more container's whole life": ("ms", None),
-    "`update`": ("ms", None),
-}
-MOST_GROWTH = 10
 
 
 class Crowd:
@@ -89,66 +80,78 @@ def _in_parallel(work: Callable[[str], object], names: list[str]) -> None:
         list(pool.map(work, names))
 
 
-def milliseconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return (time.perf_counter() - began) * 1e3
+class Host:
+    """A machine with so many slices, and `serve`."""
+
+    def __init__(self, cleanup: ExitStack, slices: int) -> None:
+        self.machine = machine = cleanup.enter_context(Stage.new_machine("--cards", CARDS))
+        machine.configure(placement={"strategy": "spread"})
+        cleanup.enter_context(closing(Crowd(machine))).grow_to(slices)
+        self.daemon = Daemon(machine)
+        assert sum(sample.name == "gpuslice_slice_memory_used_bytes" for sample in self.daemon.samples()) == slices
+        assert sum(len(entry["processes"]) for entry in machine.json("ps")) == slices
+        self._newcomer, self._first, self._caps = (
+            machine.bundle(memory="1Gi"),
+            machine.json("ps")[0]["id"],
+            cycle((10, 20)),
+        )
+        self._newcomer.add_program("true")
+
+    def ps(self) -> float:
+        return time_ps(self.machine)
+
+    def scrape(self) -> float:
+        return milliseconds(self.daemon.scrape)
+
+    def life(self) -> float:
+        return milliseconds(lambda: self._newcomer.run("true"))
+
+    def update(self) -> float:
+        return milliseconds(lambda: self.machine.gpuslice("update", self._first, "--compute", next(self._caps)))
+
+    def cpu_seconds(self) -> float:
+        # Linux's clock for the CPU time of a whole process, which counts the threads that have ended too.
+        return time.clock_gettime(~self.daemon.process.pid << 3 | 2)
+
+    def peak_mib(self) -> float:
+        return int(Path(f"/proc/{self.daemon.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def measure(machine: Machine, slices: int) -> list[float]:
-    """In the order of `TARGETS`."""
+def time_ps(machine: Machine) -> float:
+    command = [str(BIN / "gpuslice"), "ps"]
+    return milliseconds(lambda: subprocess.run(command, env=machine.env, stdout=subprocess.DEVNULL, check=True))
 
-    def ps() -> None:
-        subprocess.run([BIN / "gpuslice", "ps"], env=machine.env, stdout=subprocess.DEVNULL, check=True)
 
-    daemon = Daemon(machine)
-    pid = daemon.process.pid
-    assert sum(sample.name == "gpuslice_slice_memory_used_bytes" for sample in daemon.samples()) == slices
-    assert sum(len(entry["processes"]) for entry in machine.json("ps")) == slices
-    rounds = [(milliseconds(ps), milliseconds(daemon.scrape)) for _ in range(ROUNDS)]
-
-    # Linux's clock for the CPU time of a whole process, which counts the threads that have ended too.
-    clock = ~pid << 3 | 2
-    cpu, began = time.clock_gettime(clock), time.monotonic()
+def cpu_shares(small: Host, large: Host) -> tuple[float, float]:
+    before, began = (small.cpu_seconds(), large.cpu_seconds()), time.monotonic()
     for _ in range(WATCHED_SECONDS // SCRAPE_EVERY_SECONDS):
-        daemon.scrape()
+        small.scrape()
+        large.scrape()
         time.sleep(SCRAPE_EVERY_SECONDS)
-    share = 100 * (time.clock_gettime(clock) - cpu) / (time.monotonic() - began)
-    peak_kib = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    daemon.process.terminate()
-    return [*(median(times) for times in zip(*rounds, strict=True)), share, int(peak_kib) / 1024, *changes(machine)]
+    percent = 100 / (time.monotonic() - began)
+    return (small.cpu_seconds() - before[0]) * percent, (large.cpu_seconds() - before[1]) * percent
 
 
-def changes(machine: Machine) -> list[float]:
-    """Each of these reads every record, and looks at every policy."""
-    newcomer, first = machine.bundle(memory="1Gi"), machine.json("ps")[0]["id"]
-    newcomer.add_program("true")
-    caps = cycle((10, 20))
-    works = (lambda: newcomer.run("true"), lambda: machine.gpuslice("update", first, "--compute", next(caps)))
-    medians = [median(milliseconds(work) for _ in range(ROUNDS)) for work in works]
-    machine.gpuslice("update", first, "--compute", 100)
-    return medians
-
-
-def slices(stage: Stage) -> Iterator[Row]:
+def slices(_stage: Stage) -> Iterator[Row]:
     if REAL:
         raise Skipped(f"needs the simulated driver, for {MANY} contexts")
-    with stage.new_machine("--cards", CARDS) as machine, closing(Crowd(machine)) as crowd:
-        machine.configure(placement={"strategy": "spread"})
-        crowd.grow_to(FEW)
-        few = measure(machine, FEW)
-        for (what, (unit, most)), figure in zip(TARGETS.items(), few, strict=True):
-            row = Row(f"{what}, {FEW} slices", unit, figure)
-            if most:
-                row.target, row.met = f"under {most}", figure < most
-            yield row
 
-        crowd.grow_to(MANY)
-        for (what, (unit, _)), figure, before in zip(TARGETS.items(), measure(machine, MANY), few, strict=True):
-            growth, target = figure / before, f"at most {MOST_GROWTH} times that at {FEW}"
-            yield Row(
-                f"{what}, {MANY} slices", unit, figure, target=target, met=growth <= MOST_GROWTH, more={"ratio": growth}
-            )
+    def rows(what: str, unit: str, rounds: list[tuple[float, float]], most: int | None = None) -> list[Row]:
+        few, many = growth(what, unit, FEW, "slices", rounds)
+        if most:
+            few.target, few.met = f"under {most}", few.gpuslice < most
+        return [few, many]
+
+    with ExitStack() as cleanup:
+        small, large = Host(cleanup, FEW), Host(cleanup, MANY)
+        yield from rows("`ps`", "ms", pairs(Host.ps, small, large), 50)
+        yield from rows("a scrape", "ms", pairs(Host.scrape, small, large), 50)
+        yield from rows("`serve`, CPU", "% of a core", [cpu_shares(small, large)], 1)
+        yield from rows("`serve`, memory", "MiB", [(small.peak_mib(), large.peak_mib())], 30)
+        small.daemon.process.terminate()
+        large.daemon.process.terminate()
+        yield from rows("one more container's whole life", "ms", pairs(Host.life, small, large))
+        yield from rows("`update`", "ms", pairs(Host.update, small, large))
 
 
 CASES = [Case("scale/slices", slices, timeout=1800)]
