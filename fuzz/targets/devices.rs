@@ -6,7 +6,7 @@ use gpuslice_node::driver::files::Location;
 use gpuslice_node::driver::{Card, Inventory};
 use gpuslice_node::ordinals;
 use gpuslice_node::request::{Device, Devices, Names};
-use gpuslice_node::units::{Bytes, NvmlIndex, Uuid};
+use gpuslice_node::units::{Bytes, Minor, NvmlIndex, Uuid};
 use gpuslice_region::GpuUuid;
 use libfuzzer_sys::fuzz_target;
 
@@ -14,7 +14,7 @@ fn inventory() -> Inventory {
     let card = |index: u8| Card {
         uuid: Uuid(GpuUuid([0xa0 + index; 16])),
         nvml_index: NvmlIndex(index.into()),
-        minor: index.into(),
+        minor: Minor(index.into()),
         name: String::new(),
         memory: Bytes::gib(80),
         total_memory: Bytes::gib(80),

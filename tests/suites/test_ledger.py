@@ -5,7 +5,11 @@ import resource
 
 import pytest
 
-from harness import GiB, MiB
+from harness import REAL, SLACK, GiB, KiB, MiB
+
+
+# What a real driver keeps for a process with no context: see docs/driver.md.
+UNSEEN = 24 * KiB
 
 
 @pytest.mark.simulated("only the simulated card keeps an exact account")
@@ -36,7 +40,8 @@ def test_1000_kills_of_allocating_processes_leave_the_ledger_equal_to_the_cards_
     survivor.take(limit - kept, "unmapped")
 
 
-def test_1000_processes_in_a_slice_are_each_counted_and_held_to_one_limit(machine):
+@pytest.mark.whole_card
+def test_1000_processes_in_a_slice_are_each_counted_and_held_to_one_limit(machine, record_property):
     bundle = machine.bundle(memory="3600Mi")
     # The parent keeps two pipes to each child.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -52,7 +57,10 @@ def test_1000_processes_in_a_slice_are_each_counted_and_held_to_one_limit(machin
         assert (errors.count(0), errors.count(2)) == (granted, 1000 - granted)
 
     assert sum(process["memory_used_bytes"] > 0 for process in machine.slice(parent.id)["processes"]) == 1000
-    assert machine.charged(parent) == machine.used() == 3600 * MiB
+    record_property("card_mib", machine.used() / MiB)
+    assert (
+        machine.charged(parent) == 3600 * MiB == pytest.approx(machine.used(), abs=SLACK + 1000 * UNSEEN if REAL else 0)
+    )
 
     for process in crowd:
         process.kill()
