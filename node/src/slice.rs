@@ -211,7 +211,13 @@ impl Slice {
 
 /// The time from which a survey must be, to show what these slices hold beyond their limits.
 pub fn last_shrink(slices: &[Slice]) -> Moment {
-    slices.iter().filter_map(|slice| slice.shrunk).max().unwrap_or(Moment::ZERO)
+    // A time that is still to come is from another time namespace, and no survey could be newer.
+    slices
+        .iter()
+        .filter_map(|slice| slice.shrunk)
+        .filter(|&shrunk| shrunk <= Moment::now())
+        .max()
+        .unwrap_or(Moment::ZERO)
 }
 
 /// The tighter of two limits, where `None` is no limit.

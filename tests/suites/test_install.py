@@ -98,8 +98,9 @@ def test_what_could_not_run_is_mended_or_refused(root):
     root.install("docker")
     assert os.access(launcher, os.X_OK)
 
-    config.write_text("preload = ['/absent.so']")
-    assert "/absent.so" in root.install("docker", check=False).stderr
+    for setting in ("preload = ['/absent']", "runtime = '/absent'"):
+        config.write_text(setting)
+        assert "/absent" in root.install("docker", check=False).stderr
     (root.path / "usr/bin/gpuslice-hook").chmod(0o644)
     assert "no executable /usr/bin/gpuslice-hook" in root.install("docker", check=False).stderr
 

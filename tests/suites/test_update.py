@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import GiB, MiB, eventually
+from harness import BIN, GiB, MiB, eventually
 
 pytestmark = pytest.mark.simulated("they fill cards of known sizes")
 
@@ -78,6 +78,17 @@ def test_a_shrink_below_use_can_be_undone(machine):
     machine.gpuslice("update", tenant.id, "--memory", "14Gi")
 
     assert tenant.can_take(1 * GiB)
+
+
+def test_a_shrink_from_a_time_namespace_that_runs_ahead_holds_up_no_start(machine):
+    ahead = ["unshare", "--time", "--boottime", 100_000]
+    if machine.call([*ahead, "true"], check=False).returncode != 0:
+        pytest.skip("needs time namespaces")
+    tenant = machine.run(memory="4Gi").with_context()
+
+    machine.call([*ahead, BIN / "gpuslice", "update", tenant.id, "--memory", "2Gi"])
+
+    assert machine.run(memory="1Gi").end() == 0
 
 
 def test_a_slice_that_began_with_no_memory_limit_can_be_given_one(machine):

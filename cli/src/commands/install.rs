@@ -66,7 +66,9 @@ fn own_config(disk: &Disk, named: Option<PathBuf>) -> Result<Option<String>> {
         "the host has no config file {}; name another with --config",
         path.display()
     );
-    for given in Config::parse(&file.text, &path)?.given_paths() {
+    let settings = Config::parse(&file.text, &path)?;
+    // A runtime with a bare name may be only on the engine's own PATH, as k3s's runc is.
+    for given in settings.given_paths().chain(settings.runtime.iter().filter(|runtime| runtime.is_absolute())) {
         let (config, missing) = (path.display(), given.display());
         ensure!(disk.locate(given)?.exists(), "{config} names {missing}, which the host lacks; correct the path");
     }

@@ -30,7 +30,8 @@ struct Daemon {
     config: Config,
     driver: Driver,
     last_look: Mutex<Look>,
-    last_sweep: Mutex<Result<()>>,
+    /// When it ended, and how.
+    last_sweep: Mutex<(Instant, Result<()>)>,
     /// Scrapes take turns, so that many at once take no more memory than one.
     scraping: Mutex<()>,
 }
@@ -50,7 +51,7 @@ pub fn run(config: Config, address: SocketAddr) -> anyhow::Result<()> {
 
     let driver = Driver::open(&config)?;
     let starting = || Err(Error::Host("it is starting".into()));
-    let last_sweep = Mutex::new(starting());
+    let last_sweep = Mutex::new((Instant::now(), starting()));
     let last_look = Mutex::new(Look { ended: Instant::now(), outcome: starting(), findings: Findings::default() });
     let daemon = Arc::new(Daemon { config, driver, last_look, last_sweep, scraping: Mutex::new(()) });
     http::listen(address, daemon.clone())?;
@@ -93,7 +94,7 @@ impl Daemon {
     fn keep_sweeping(&self) -> ! {
         loop {
             let outcome = self.sweep();
-            let before = std::mem::replace(&mut *lock(&self.last_sweep), outcome.clone());
+            let (_, before) = std::mem::replace(&mut *lock(&self.last_sweep), (Instant::now(), outcome.clone()));
             log_if_new(&outcome, &before);
             thread::sleep(SWEEP_EVERY);
         }
@@ -113,12 +114,17 @@ impl Daemon {
     }
 
     fn health(&self) -> Result<()> {
+        let (swept, sweep) = lock(&self.last_sweep).clone();
         let look = lock(&self.last_look);
         match look.ended.elapsed() {
             silence if silence > LONGEST_SILENCE => {
                 Err(Error::Host(format!("the last look was {} s ago; see whether nvidia-smi works", silence.as_secs())))
             }
-            _ => look.outcome.clone().and(lock(&self.last_sweep).clone()),
+            _ if swept.elapsed() > SWEEP_EVERY + LONGEST_SILENCE => Err(Error::Host(format!(
+                "the ledgers were last read {} s ago; see whether a gpuslice command is stopped",
+                swept.elapsed().as_secs()
+            ))),
+            _ => look.outcome.clone().and(sweep),
         }
     }
 

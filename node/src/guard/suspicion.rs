@@ -1,14 +1,14 @@
 //! When a run of verdicts against one slice calls for action. Pure.
 //!
-//! The driver and the ledgers are not read at one instant, so one verdict proves little. But the same one need not come
-//! in a row: processes that take turns at being the largest must not escape.
+//! The driver and the ledgers are not read at one instant, so one verdict proves little. It must come again, with no look
+//! between that blames nobody. Others may be blamed between: processes that take turns at being the largest must not escape.
 
 use std::collections::VecDeque;
 
 use crate::units::HostPid;
 
 const LOOKS_TO_CONFIRM: usize = 3;
-/// So many looks are remembered. If no verdict among them was confirmed, the last one counts.
+/// So many looks are remembered. If each blamed somebody and none was confirmed, the last one counts.
 const LOOKS_KEPT: usize = 8;
 
 /// Lasts while each look finds the slice over its limit.
@@ -24,10 +24,11 @@ impl Suspicion {
         if self.looks.len() == LOOKS_KEPT {
             self.looks.pop_front();
         }
-        let same = || self.looks.iter().filter(|(blamed, _)| *blamed == culprit);
-        let is_settled = same().any(|&(_, acted)| acted);
-        let is_overdue = self.looks.len() + 1 == LOOKS_KEPT && self.looks.iter().all(|&(_, acted)| !acted);
-        let acts = !is_settled && (same().count() + 1 >= LOOKS_TO_CONFIRM || is_overdue);
+        let unbroken = || self.looks.iter().rev().take_while(|(blamed, _)| blamed.is_some() || culprit.is_none());
+        let times = unbroken().filter(|(blamed, _)| *blamed == culprit).count() + 1;
+        let is_overdue = unbroken().count() + 1 == LOOKS_KEPT && !self.is_confirmed();
+        let is_settled = self.looks.contains(&(culprit, true));
+        let acts = !is_settled && (times >= LOOKS_TO_CONFIRM || is_overdue);
         self.looks.push_back((culprit, is_settled || acts));
         acts
     }
@@ -66,6 +67,6 @@ mod tests {
 
     #[test]
     fn a_process_that_is_blamed_now_and_then_during_a_long_doubt_is_left_alone() {
-        assert_eq!(actions([0, 0, 0, 0, 7].repeat(20)), [3]);
+        assert_eq!(actions([0, 0, 0, 7, 0, 7, 7].repeat(20)), [3]);
     }
 }

@@ -30,7 +30,10 @@ impl Editor for Containerd {
         let version = stated_version.unwrap_or(2);
         let model = model_handler(&config, version);
         let path = handler_path(version, HANDLER);
-        let wanted = handler(&config.merged(&path), &model, &setup.runtime);
+        let mut wanted = handler(&config.merged(&path), &model, &setup.runtime);
+        if has_another_cgroup_driver(&config, version, &wanted) {
+            wanted["options"]["SystemdCgroup"] = uses_systemd(&model).into();
+        }
 
         let part = config.cri_part(version);
         let mut text = part.file.text.clone();
@@ -105,8 +108,7 @@ impl Editor for Containerd {
         if !ours["runtime_type"].is_string() {
             faults.push("the handler has no `runtime_type`".to_owned());
         }
-        let model = model_handler(&config, version);
-        if model.is_object() && uses_systemd(&ours) != uses_systemd(&model) {
+        if has_another_cgroup_driver(&config, version, &ours) {
             faults.push("the handler's `SystemdCgroup` differs from the default handler's".to_owned());
         }
         let part = config.cri_part(version);
@@ -126,10 +128,6 @@ pub fn handler(existing: &Value, model: &Value, runtime: &str) -> Value {
         merge(&mut handler, layer);
     }
     merge(&mut handler, &json!({"runtime_type": RUNC_SHIM, "options": {"BinaryName": runtime}}));
-    // It must be the kubelet's cgroup driver, as the model's is.
-    if model.is_object() && uses_systemd(&handler) != uses_systemd(model) {
-        handler["options"]["SystemdCgroup"] = uses_systemd(model).into();
-    }
     for (key, needed) in ANNOTATIONS {
         let mut patterns: Vec<&str> = Vec::new();
         for pattern in strings(&existing[key]).chain(strings(&model[key])).chain(needed.iter().copied()) {
@@ -149,6 +147,12 @@ fn model_handler(config: &Config, version: u64) -> Value {
     let mut handlers = names.map(|name| config.merged(&handler_path(version, name))).filter(Value::is_object);
     let like_runc = |kind: &str| kind.is_empty() || kind.starts_with("io.containerd.runc.");
     handlers.find(|handler| handler["runtime_type"].as_str().is_none_or(like_runc)).unwrap_or_default()
+}
+
+/// It must be the kubelet's, as the default handler's is. Where ours is the default, it is the operator's word.
+fn has_another_cgroup_driver(config: &Config, version: u64, ours: &Value) -> bool {
+    let model = model_handler(config, version);
+    config.default_handler_name(version) != HANDLER && model.is_object() && uses_systemd(ours) != uses_systemd(&model)
 }
 
 fn uses_systemd(handler: &Value) -> bool {

@@ -100,6 +100,16 @@ fn the_cgroup_driver_follows_the_default_handler_back_too() {
 }
 
 #[test]
+fn as_the_default_handler_it_keeps_its_own_cgroup_driver() {
+    let config = format!(
+        "version = 3\n[{V3}]\ndefault_runtime_name = 'gpuslice'\n[{V3}.runtimes.runc]\n\
+         [{V3}.runtimes.gpuslice]\noptions.SystemdCgroup = true\n"
+    );
+    let host = installed(&[(MAIN, &config)]);
+    assert!(uses_systemd(&handler_in(&host, MAIN, 3, HANDLER)) && host.faults(Containerd).is_empty());
+}
+
+#[test]
 fn configs_that_cannot_be_edited_are_refused_with_the_line_and_the_cause() {
     for (text, wanted) in [
         ("# docker\ndisabled_plugins = ['cri']\n", "line 2: with no `version`"),

@@ -45,7 +45,7 @@ spec:
           {{- include "gpuslice.onNode" . | nindent 10 }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
-          # No liveness probe: serve ends by itself if it hangs, and no restart mends what else /healthz reports.
+          # No liveness probe: serve ends by itself if its guard hangs, and no restart mends what else /healthz reports.
           # This one also leaves the driver's answer in the state folder, where the agent reads it.
           readinessProbe:
             exec: {command: [gpuslice, gpus]}
