@@ -7,7 +7,6 @@ import pytest
 
 from harness import REAL, SLACK, GiB, KiB, MiB
 
-
 # What a real driver keeps for a process with no context: see docs/driver.md.
 UNSEEN = 24 * KiB
 
