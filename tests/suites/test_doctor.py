@@ -53,6 +53,7 @@ def test_a_fault_of_the_driver_comes_with_its_cure(new_machine, options, check, 
 
 
 def test_a_missing_next_runtime_comes_with_its_cure(machine):
+    machine.gpuslice("install", "docker", "--engine-config", machine.folder / "docker.conf")
     machine.configure(runtime="/no/such/runc")
     faults = [finding for finding in examine(machine) if finding["status"] == "fault"]
     assert faults[0]["check"] == "runtime" and "/no/such/runc" in faults[0]["detail"] and faults[0]["cure"]
