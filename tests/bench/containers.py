@@ -1,11 +1,9 @@
 """What the shim, the hook and the preloaded limiter add to runc."""
 
-import subprocess
-import time
 from collections.abc import Iterator
 from functools import partial
 
-from bench.interleave import Samples, excess, in_turns, ratio
+from bench.interleave import Samples, excess, in_turns, ratio, time_command
 from bench.results import Row
 from bench.stage import Case, Side, Stage
 from harness import Bundle
@@ -19,19 +17,11 @@ def bundles(stage: Stage, **request: object) -> dict[Side, Bundle]:
     return {"bare": bare, "gpuslice": sliced}
 
 
-def timed(stage: Stage, bundle: Bundle, *verb: object) -> float:
-    command = [str(word) for word in bundle.command(*verb)]
-    began = time.perf_counter()
-    # With a timeout, Python would poll for the end in steps of a millisecond and more. The case has its own.
-    subprocess.run(command, env=stage.machine.env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
-    return (time.perf_counter() - began) * 1e3
-
-
 def start(stage: Stage) -> Iterator[Row]:
     def run(bundle: Bundle, _round: int) -> float:
         # The shim edits config.json, and an engine writes it anew for each container.
         bundle.write("true")
-        return timed(stage, bundle, "run", "--bundle", bundle.path, bundle.id)
+        return time_command(stage.machine, bundle.command("run", "--bundle", bundle.path, bundle.id))
 
     def lives(**request: object) -> Samples:
         return in_turns(60, {side: partial(run, bundle) for side, bundle in bundles(stage, **request).items()})
@@ -49,7 +39,7 @@ def running(stage: Stage) -> Iterator[Row]:
     sessions = {side: bundle.start() for side, bundle in made.items()}
 
     def state(side: Side, _round: int) -> float:
-        return timed(stage, made[side], "state", made[side].id)
+        return time_command(stage.machine, made[side].command("state", made[side].id))
 
     def program(side: Side, _round: int) -> float:
         return float(sessions[side].do("run-many", 20, "/bin/true")["ns"] / 20 / 1e3)

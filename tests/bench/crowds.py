@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from bench.interleave import GROWTH, growth, pairs
+from bench.interleave import GROWTH, growth, pairs, time_command
 from bench.results import Row
-from bench.scale import time_ps
 from bench.stage import Case, Stage
-from harness import GiB, Machine, MiB, Session
+from harness import BIN, GiB, Machine, MiB, Session
 
 CALLS = 20
 LIMIT = 12 * GiB
@@ -59,7 +58,7 @@ MEASURES: dict[str, tuple[str, Callable[[Crowded], float]]] = {
     "allocate and free": ("µs", churn(BLOCK, refused=0)),
     "a refusal": ("µs", churn(LIMIT, refused=CALLS)),
     "`cuMemGetInfo`": ("µs", memory_info),
-    "`ps`": ("ms", lambda crowded: time_ps(crowded.machine)),
+    "`ps`": ("ms", lambda crowded: time_command(crowded.machine, [BIN / "gpuslice", "ps"])),
 }
 
 

@@ -1,12 +1,14 @@
 """Times taken in turns, so that a host's drift falls on every side alike."""
 
+import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median, quantiles
 from typing import TypeVar
 
 from bench.results import Row
 from bench.stage import Side
+from harness import Machine
 
 T = TypeVar("T")
 Samples = dict[Side, list[float]]
@@ -59,6 +61,12 @@ def milliseconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return (time.perf_counter() - began) * 1e3
+
+
+def time_command(machine: Machine, command: Sequence[object]) -> float:
+    words, nothing = [str(word) for word in command], subprocess.DEVNULL
+    # With a timeout, Python would poll for the end in steps of a millisecond and more. The case has its own.
+    return milliseconds(lambda: subprocess.run(words, env=machine.env, stdin=nothing, stdout=nothing, check=True))
 
 
 def pairs(measure: Callable[[T], float], small: T, large: T) -> list[tuple[float, float]]:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 from itertools import cycle
 from pathlib import Path
 
-from bench.interleave import GROWTH, growth, milliseconds, pairs
+from bench.interleave import GROWTH, growth, milliseconds, pairs, time_command
 from bench.results import Row
 from bench.stage import Case, Skipped, Stage
 from harness import BIN, REAL, Machine, MiB, eventually
@@ -89,16 +89,14 @@ class Host:
         cleanup.enter_context(closing(Crowd(machine))).grow_to(slices)
         self.daemon = Daemon(machine)
         assert sum(sample.name == "gpuslice_slice_memory_used_bytes" for sample in self.daemon.samples()) == slices
-        assert sum(len(entry["processes"]) for entry in machine.json("ps")) == slices
-        self._newcomer, self._first, self._caps = (
-            machine.bundle(memory="1Gi"),
-            machine.json("ps")[0]["id"],
-            cycle((10, 20)),
-        )
+        listed = machine.json("ps")
+        assert sum(len(entry["processes"]) for entry in listed) == slices
+        self._first, self._caps = listed[0]["id"], cycle((10, 20))
+        self._newcomer = machine.bundle(memory="1Gi")
         self._newcomer.add_program("true")
 
     def ps(self) -> float:
-        return time_ps(self.machine)
+        return time_command(self.machine, [BIN / "gpuslice", "ps"])
 
     def scrape(self) -> float:
         return milliseconds(self.daemon.scrape)
@@ -115,11 +113,6 @@ class Host:
 
     def peak_mib(self) -> float:
         return int(Path(f"/proc/{self.daemon.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
-def time_ps(machine: Machine) -> float:
-    command = [str(BIN / "gpuslice"), "ps"]
-    return milliseconds(lambda: subprocess.run(command, env=machine.env, stdout=subprocess.DEVNULL, check=True))
 
 
 def cpu_shares(small: Host, large: Host) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
+from bench.interleave import milliseconds
 from bench.results import Row
 from bench.stage import Case, Skipped, Stage
 from harness import REAL, GiB, Session
@@ -17,12 +18,13 @@ PAUSE_SECONDS = 0.3
 
 
 def delay(stage: Stage, tenant: Session, flag: str, value: object, is_seen: Callable[[], bool]) -> float:
+    def update_until_seen() -> None:
+        stage.machine.gpuslice("update", tenant.id, flag, value)
+        while not is_seen():
+            time.sleep(0.001)
+
     time.sleep(PAUSE_SECONDS)
-    began = time.perf_counter()
-    stage.machine.gpuslice("update", tenant.id, flag, value)
-    while not is_seen():
-        time.sleep(0.001)
-    return (time.perf_counter() - began) * 1e3
+    return milliseconds(update_until_seen)
 
 
 def row(what: str, delays: list[float]) -> Row:
