@@ -191,16 +191,13 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
 /// The controls that share memory. A descriptor holds one object, which is all that libcuda puts in one.
 fn client_control(objects: &mut Objects, client: Handle, command: u32, params: Params) -> Result<(), Status> {
     let machine = objects.machine;
-    let mut import = |fd, parent, handle| {
-        let place = objects.place(client, parent, handle)?;
-        objects.add_reference(place, machine.exported_to(fd)?).map(drop)
-    };
     match command {
         command::IMPORT_OBJECTS_FROM_FD => {
             let request =
                 Some(params.get::<ImportObjects>()?).filter(|it| it.count == 1).ok_or(status::NOT_SUPPORTED)?;
             request.kinds[0] = IMPORTED_VIDEO_MEMORY;
-            import(request.fd, request.parent, request.objects[0])
+            let place = objects.place(client, request.parent, request.objects[0])?;
+            objects.add_reference(place, machine.exported_to(request.fd)?).map(drop)
         }
         command::EXPORT_OBJECTS_TO_FD => {
             let request =
