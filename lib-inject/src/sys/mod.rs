@@ -3,36 +3,23 @@
 //! They are raw, so they touch no `errno`, are no cancellation points, and reach no other interposer.
 
 mod beacon;
+pub mod clock;
 mod file;
 pub mod libc;
 mod mutex;
 
-use core::sync::atomic::{AtomicU32, AtomicU64};
-
-use linux_raw_sys::general::{
-    CLOCK_MONOTONIC, FUTEX_BITSET_MATCH_ANY, FUTEX_WAIT_BITSET, FUTEX_WAKE, GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK,
-    SIGPIPE, pollfd, timespec,
-};
+use linux_raw_sys::general::{GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK, SIGPIPE, pollfd, timespec};
 use syscalls::{Errno, Sysno, syscall};
 
 pub use beacon::keep_lit;
+pub use clock::{Futex, now};
 pub use file::{Fd, File, Lock, identity_of};
 pub use mutex::Mutex;
-
-const NS_PER_S: u64 = 1_000_000_000;
 
 pub fn pid() -> u32 {
     // SAFETY: takes no argument.
     let pid = unsafe { syscall!(Sysno::getpid) };
     pid.ok().and_then(|pid| pid.try_into().ok()).unwrap_or(0)
-}
-
-/// The monotonic clock in nanoseconds. Containers share it, so their windows line up with no talk between them.
-pub fn now() -> u64 {
-    let mut time = timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the kernel writes one timespec.
-    let _ = unsafe { syscall!(Sysno::clock_gettime, CLOCK_MONOTONIC, &raw mut time) };
-    time.tv_sec.cast_unsigned() * NS_PER_S + time.tv_nsec.cast_unsigned()
 }
 
 /// A number that no other process is likely to pick. It is no secret.
@@ -41,36 +28,6 @@ pub fn random() -> u64 {
     // SAFETY: the kernel writes at most eight bytes. If it writes none, the value above serves.
     let _ = unsafe { syscall!(Sysno::getrandom, &raw mut value, 8, GRND_NONBLOCK) };
     value
-}
-
-/// A word that threads of any process can sleep on.
-#[derive(Clone, Copy)]
-pub struct Futex<'a>(&'a AtomicU32);
-
-impl<'a> Futex<'a> {
-    /// The low half of a word, which only the kernel then reads at that width.
-    pub fn low_half(word: &'a AtomicU64) -> Self {
-        // SAFETY: in bounds and aligned; this machine is little-endian.
-        Self(unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) })
-    }
-
-    /// Sleeps while the word holds `seen`, until woken or until the monotonic time `deadline`.
-    pub fn wait(self, seen: u64, deadline: Option<u64>) {
-        let time = deadline
-            .map(|ns| timespec { tv_sec: (ns / NS_PER_S).cast_signed(), tv_nsec: (ns % NS_PER_S).cast_signed() });
-        let time = time.as_ref().map_or(core::ptr::null(), core::ptr::from_ref);
-        let seen = seen & u64::from(u32::MAX);
-        #[allow(clippy::cast_possible_truncation, reason = "the macro casts each argument to a register")]
-        // SAFETY: the kernel only reads the word and the timespec.
-        let _ = unsafe {
-            syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAIT_BITSET, seen, time, 0, FUTEX_BITSET_MATCH_ANY)
-        };
-    }
-
-    pub fn wake(self, sleepers: u32) {
-        // SAFETY: the kernel uses the address only as a key.
-        let _ = unsafe { syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAKE, sleepers) };
-    }
 }
 
 /// Runs `work` with the signals in `mask` blocked for this thread.

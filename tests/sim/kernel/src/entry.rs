@@ -42,6 +42,8 @@ impl Kernel {
 /// # Safety
 /// `argument`, and each pointer in it, must be what the request's layout says.
 pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> bool {
+    // Linux reads only the lower half of a request.
+    let request = request & 0xffff_ffff;
     let [escape, kind, ..] = request.to_le_bytes();
     let is_uvm = request == uvm::INITIALIZE || request < 0x100;
     if (kind != IOCTL_TYPE && !is_uvm) || argument.is_null() {

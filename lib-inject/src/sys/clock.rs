@@ -1,0 +1,46 @@
+//! Reading the time, and sleeping.
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use linux_raw_sys::general::{CLOCK_MONOTONIC, FUTEX_BITSET_MATCH_ANY, FUTEX_WAIT_BITSET, FUTEX_WAKE, timespec};
+use syscalls::{Sysno, syscall};
+
+const NS_PER_S: u64 = 1_000_000_000;
+
+/// The monotonic clock in nanoseconds. Containers share it, so their windows line up with no talk between them.
+pub fn now() -> u64 {
+    let mut time = timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the kernel writes one timespec.
+    let _ = unsafe { syscall!(Sysno::clock_gettime, CLOCK_MONOTONIC, &raw mut time) };
+    time.tv_sec.cast_unsigned() * NS_PER_S + time.tv_nsec.cast_unsigned()
+}
+
+/// A word that threads of any process can sleep on.
+#[derive(Clone, Copy)]
+pub struct Futex<'a>(&'a AtomicU32);
+
+impl<'a> Futex<'a> {
+    /// The low half of a word, which only the kernel then reads at that width.
+    pub fn low_half(word: &'a AtomicU64) -> Self {
+        // SAFETY: in bounds and aligned; this machine is little-endian.
+        Self(unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) })
+    }
+
+    /// Sleeps while the word holds `seen`, until woken or until the monotonic time `deadline`.
+    pub fn wait(self, seen: u64, deadline: Option<u64>) {
+        let time = deadline
+            .map(|ns| timespec { tv_sec: (ns / NS_PER_S).cast_signed(), tv_nsec: (ns % NS_PER_S).cast_signed() });
+        let time = time.as_ref().map_or(core::ptr::null(), core::ptr::from_ref);
+        let seen = seen & u64::from(u32::MAX);
+        #[allow(clippy::cast_possible_truncation, reason = "the macro casts each argument to a register")]
+        // SAFETY: the kernel only reads the word and the timespec.
+        let _ = unsafe {
+            syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAIT_BITSET, seen, time, 0, FUTEX_BITSET_MATCH_ANY)
+        };
+    }
+
+    pub fn wake(self, sleepers: u32) {
+        // SAFETY: the kernel uses the address only as a key.
+        let _ = unsafe { syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAKE, sleepers) };
+    }
+}
