@@ -18,7 +18,9 @@ VENV := target/venv/bin
 SIM_PRELOAD := libgpuslice_sim_preload.so
 
 # The agent is built apart: only Kubernetes needs its large client, which also changes the features of shared crates.
-MOST := --release --workspace --exclude gpuslice-agent
+LINTED := --release --workspace --exclude gpuslice-agent
+# Only `cargo fuzz` builds the fuzz targets so that they can run.
+MOST := $(LINTED) --exclude gpuslice-fuzz
 AGENT := --profile quick -p gpuslice-agent
 
 build:
@@ -70,8 +72,7 @@ test:
 lint:
 	tests/install-deps.sh lint
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 fuzz/targets/*.rs
-	cargo clippy $(MOST) --all-targets -- -D warnings
+	cargo clippy $(LINTED) --no-default-features --all-targets -- -D warnings
 	cargo clippy $(AGENT) --all-targets -- -D warnings
 	cargo clippy -p gpuslice-limiter --features preload --profile limiter -- -D warnings
 	cargo clippy -p gpuslice-sim-preload --profile limiter -- -D warnings
