@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import REAL, Machine
+from harness import Machine
 from harness.results import Results
 
 
@@ -21,12 +21,6 @@ def pytest_configure(config: pytest.Config) -> None:
     is_xdist_worker = hasattr(config, "workerinput")
     if (file := config.getoption("results")) and not is_xdist_worker:
         config.pluginmanager.register(Results(file))
-
-
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    other, needed = ("simulated", "the simulated driver") if REAL else ("real", "a real GPU")
-    if marker := item.get_closest_marker(other):
-        pytest.skip(f"needs {needed}: {marker.args[0]}")
 
 
 @pytest.fixture

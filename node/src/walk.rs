@@ -55,8 +55,9 @@ pub fn kind(file: impl AsFd) -> io::Result<FileType> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::iter::repeat_with;
     use std::os::unix::fs::symlink;
+    use std::{env, fs};
 
     use rustix::fs::{ResolveFlags, open, openat2};
 
@@ -80,10 +81,13 @@ mod tests {
         for path in names.iter().flat_map(|a| names.iter().flat_map(move |b| names.map(|c| format!("{a}/{b}/{c}")))) {
             // A `Path` forgets a last `/` or `.`, which the hook never writes.
             let path: PathBuf = Path::new(&path).components().collect();
-            let kernels = match openat2(&root, &path, OFlags::PATH, Mode::empty(), ResolveFlags::IN_ROOT) {
-                // Another process renamed or mounted something meanwhile.
-                Err(Errno::AGAIN) => continue,
-                Err(Errno::NOSYS) => return eprintln!("skipped: this kernel has no openat2 to compare with"),
+            let mut tries = repeat_with(|| openat2(&root, &path, OFlags::PATH, Mode::empty(), ResolveFlags::IN_ROOT));
+            // The kernel gives no answer if any process renamed or mounted something meanwhile.
+            let kernels = match tries.find(|file| !matches!(file, Err(Errno::AGAIN))).unwrap() {
+                Err(Errno::NOSYS) => {
+                    assert!(env::var_os("CI").is_none(), "CI allows no skip, and this kernel has no openat2");
+                    return eprintln!("skipped: this kernel has no openat2 to compare with");
+                }
                 file => file.map_err(io::Error::from),
             };
             assert_eq!(outcome(in_root(&root, &path)), outcome(kernels), "{}", path.display());
