@@ -1,10 +1,12 @@
 """Past a slice's sixteenth process, each has a beacon that stands in for its lock. The account must not change."""
 
 import ctypes
+import errno
 import mmap
 import os
 import signal
 import struct
+from contextlib import contextmanager
 
 import pytest
 
@@ -12,6 +14,7 @@ from harness import GiB, MiB, eventually
 
 FIRST_WITH_A_BEACON = 16
 THREAD_ID = (1 << 30) - 1
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def join(parent, size=2 * MiB):
@@ -62,23 +65,36 @@ def test_a_beacon_goes_out_however_its_process_ends_and_the_room_is_free_at_once
         parent.do("free", parent.take(1 * GiB, "unmapped"))
 
 
-def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memory_kill(parent, ledger):
-    process_mrelease, libc, cores = 448, ctypes.CDLL(None, use_errno=True), os.sched_getaffinity(0)
+@contextmanager
+def killed_and_held(pid):
+    """Kills a process, and holds each of its threads just before the kernel reads its robust list."""
+    seize, detach, trace_exit, any_thread = 0x4206, 17, 0x40, 0x40000000
+    threads = [int(thread) for thread in os.listdir(f"/proc/{pid}/task")]
+    for thread in threads:
+        assert LIBC.ptrace(seize, thread, None, ctypes.c_long(trace_exit)) == 0, os.strerror(ctypes.get_errno())
+    os.kill(pid, signal.SIGKILL)
+    try:
+        for thread in threads:
+            assert os.WIFSTOPPED(os.waitpid(thread, any_thread)[1])
+        yield
+    finally:
+        for thread in threads:
+            LIBC.ptrace(detach, thread, None, None)
+
+
+def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memory_kill(machine, parent, ledger):
+    process_mrelease = 448
     last = join(parent)
     eventually(lambda: is_lit(ledger, 32), "its beacon is lit")
     pidfd = os.pidfd_open(pid := parent.host_pid(last.pid))
-    # On this core and below this process, so that it cannot end before it is reaped.
-    for thread in map(int, os.listdir(f"/proc/{pid}/task")):
-        os.sched_setaffinity(thread, {min(cores)})
-        os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
-    os.sched_setaffinity(0, {min(cores)})
-    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-    outcome = libc.syscall(process_mrelease, pidfd, 0)
-    os.sched_setaffinity(0, cores)
-    os.close(pidfd)
-    if outcome != 0:
-        pytest.skip(f"process_mrelease did not reap it: {os.strerror(ctypes.get_errno())}")
+    machine.cleanup.callback(os.close, pidfd)
 
+    with killed_and_held(pid):
+        error = LIBC.syscall(process_mrelease, pidfd, 0) and ctypes.get_errno()
+        if error == errno.ENOSYS:
+            pytest.skip("needs process_mrelease, of Linux 5.15")
+        assert not error, os.strerror(error)
+        assert is_lit(ledger, 32), "it ended before its memory was reaped"
     last.end()
 
     assert not is_lit(ledger, 32)
