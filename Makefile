@@ -1,4 +1,4 @@
-.PHONY: build sim agent dist image gpu-kit demo test lint
+.PHONY: build sim agent last-release dist image gpu-kit demo test lint
 
 SHELL := bash
 # Debian keeps runc in /usr/sbin.
@@ -42,6 +42,9 @@ target/sim/config.toml: $(addprefix $(BIN)/,gpuslice-sim gpuslice-sim-smi libsim
 agent:
 	cargo build $(AGENT)
 
+last-release:
+	tests/last-release.sh
+
 dist:
 	tests/install-deps.sh dist
 	packaging/dist.sh
@@ -60,11 +63,12 @@ demo:
 	@$(MAKE) --no-print-directory build
 	$(AS_ROOT) python3 tests/demo.py
 
-# pytest ends with each test that it skipped, and why.
+# pytest ends with each test that it skipped, and why. Where CI is set, only a skip that a mark foretold passes.
 test:
 	tests/install-deps.sh test
 	@$(MAKE) --no-print-directory build agent
 	@$(MAKE) --no-print-directory lint
+	@$(MAKE) --no-print-directory last-release
 	cargo test $(MOST) --quiet
 	cargo test $(AGENT) --quiet
 	$(AS_ROOT) $(VENV)/pytest -q -p no:cacheprovider $(PYTEST_FLAGS) tests/suites
