@@ -101,7 +101,9 @@ def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memor
 
 
 def test_a_beacon_that_the_kernel_failed_to_put_out_keeps_no_room_for_good(parent, ledger):
-    join(parent, 1 * GiB).kill()
+    last = join(parent, 1 * GiB)
+    assert not parent.can_take(1 * GiB, "unmapped")
+    last.kill()
 
     struct.pack_into("<Q", ledger, beacon_offset(32), 4321)
 
