@@ -153,7 +153,7 @@ impl Call<'_> {
             match kind {
                 Kind::Memory(block) => self.held.blocks.free_name(&self.limiter.account, block, name),
                 Kind::Context | Kind::Channel => self.limiter.gate.remove(self.account(), name),
-                Kind::Device(_) | Kind::Subdevice(_) => {}
+                Kind::Device(_) | Kind::Subdevice(_) | Kind::OtherGroup => {}
             }
         }
     }

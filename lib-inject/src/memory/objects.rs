@@ -19,6 +19,8 @@ pub enum Kind {
     Subdevice(Card),
     Memory(BlockId),
     Context,
+    /// A channel group on a copy or video engine.
+    OtherGroup,
     Channel,
 }
 
