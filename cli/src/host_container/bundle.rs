@@ -20,6 +20,8 @@ use serde_json::{Value, json};
 use super::complaint::Workarounds;
 use super::init;
 
+const MPS_PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
+
 /// Removed when it is dropped.
 pub struct Bundle {
     pub path: PathBuf,
@@ -94,6 +96,8 @@ fn process(command: &[String], terminal: bool) -> Result<Value> {
             None
         }
     });
+    // The host's `/tmp` is here, and with it the pipe of any MPS server. No cap can hold a client of that server.
+    let no_mps = std::env::var_os(MPS_PIPES).is_none().then(|| format!("{MPS_PIPES}=/dev/null"));
     let capabilities: Vec<String> = caps::read(None, CapSet::Effective)?.iter().map(ToString::to_string).collect();
     let mask = umask(Mode::empty());
     umask(mask);
@@ -102,7 +106,7 @@ fn process(command: &[String], terminal: bool) -> Result<Value> {
     Ok(json!({
         "terminal": terminal,
         "args": init::arguments(command, terminal),
-        "env": env.collect::<Vec<_>>(),
+        "env": env.chain(no_mps).collect::<Vec<_>>(),
         "cwd": folder.to_str().context("the current folder's name is not UTF-8")?,
         "user": {"uid": getuid().as_raw(), "gid": getgid().as_raw(), "additionalGids": groups, "umask": mask.bits()},
         "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
