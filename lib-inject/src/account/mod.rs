@@ -51,12 +51,17 @@ impl Account {
 
     /// Takes room for an allocation, if the slice has it.
     pub fn charge(&self, charge: Charge) -> Result<(), Refused> {
-        let gpu = self.slice.gpu(charge.gpu);
-        let (index, size, limit) = (gpu.nvml_index, Size(charge.bytes), gpu.memory_limit.unwrap_or(u64::MAX));
-        let outcome = {
+        let (index, size) = (self.slice.gpu(charge.gpu).nvml_index, Size(charge.bytes));
+        let (outcome, limit) = loop {
+            let limit = self.limit(charge.gpu);
             let mut locks = self.locks.lock();
             let slot = self.slot(&mut locks)?;
-            self.slice.ledger.charge(slot, charge, limit, &self.living(&mut locks))
+            let outcome = self.slice.ledger.charge(slot, charge, limit, &self.living(&mut locks));
+            // The host lowers a limit and then reads the ledger. It may have missed a charge made under the old one.
+            if outcome.is_err() || self.limit(charge.gpu) >= limit {
+                break (outcome, limit);
+            }
+            self.slice.ledger.credit(slot, charge);
         };
         let Err(refusal) = outcome else {
             self.slice.log(LogLevel::Debug, format_args!("charged {size} on GPU {index}"));
@@ -78,7 +83,7 @@ impl Account {
 
     /// The driver has granted what was charged.
     pub fn confirm(&self, gpu: usize) {
-        let limit = self.slice.gpu(gpu).memory_limit.unwrap_or(u64::MAX);
+        let limit = self.limit(gpu);
         self.slice.ledger.note_peak(gpu, limit, &self.living(&mut self.locks.lock()));
     }
 
@@ -99,6 +104,10 @@ impl Account {
         let slot = self.slot(&mut self.locks.lock())?;
         self.slice.ledger.set_contexts(slot, gpu, contexts as u64);
         Ok(())
+    }
+
+    fn limit(&self, gpu: usize) -> u64 {
+        self.slice.gpu(gpu).memory_limit.unwrap_or(u64::MAX)
     }
 
     fn slot(&self, locks: &mut Locks) -> Result<SlotId, Refused> {
