@@ -71,10 +71,12 @@ fi
 if [[ $target == test ]]; then
     need binutils command -v readelf
     need default-jre-headless command -v java
+    need git
     need iproute2 command -v ip
     need libjemalloc2 has_library libjemalloc.so.2
     need openssl
     need patch
+    need systemd command -v systemd-analyze
     need tmux
     need strace
 fi

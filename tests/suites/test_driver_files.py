@@ -1,5 +1,7 @@
 """A rootfs with glibc and no driver files of its own works with only what the shim adds."""
 
+import pytest
+
 from harness import GiB
 
 
@@ -16,6 +18,7 @@ def test_nvidia_smi_runs_and_shows_the_slice(machine, record_property):
     assert total == "2048 MiB\n"
 
 
+@pytest.mark.real("the simulated libcuda compiles nothing, and loads no other library of the driver")
 def test_ptx_is_compiled_and_runs(machine, record_property):
     bundle = machine.bundle(memory="2Gi")
     bundle.spec["process"]["env"].append("CUDA_CACHE_DISABLE=1")

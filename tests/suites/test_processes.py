@@ -68,6 +68,7 @@ def test_a_process_killed_in_the_middle_of_an_allocation_leaves_its_memory_to_th
     for _ in range(3 if REAL else 20):
         victim = survivor.spawn().with_context()
         victim.take(1536 * MiB)
+        assert not survivor.can_take(2 * GiB)
         victim.do("start-churning", 2, 64 * MiB)
         victim.kill()
         survivor.do("free", survivor.take(2 * GiB))
@@ -158,6 +159,7 @@ def test_forking_64_workers_while_threads_allocate_neither_hangs_nor_changes_the
     tenant = machine.run(memory="2Gi").with_context()
     tenant.take(512 * MiB)
     before = machine.charged(tenant)
+    assert before == about(machine.used())
 
     tenant.do("start-churning", 3, 16 * MiB)
     assert tenant.do("fork-many", 64)["succeeded"] == 64
