@@ -17,7 +17,7 @@ pub fn now() -> u64 {
 
 /// A word that threads of any process can sleep on.
 #[derive(Clone, Copy)]
-pub struct Futex<'a>(&'a AtomicU32);
+pub struct Futex<'a>(pub(super) &'a AtomicU32);
 
 impl<'a> Futex<'a> {
     /// The low half of a word, which only the kernel then reads at that width.
