@@ -16,6 +16,7 @@ pub mod processes;
 pub mod request;
 pub mod runtime;
 mod schedule;
+pub mod settings;
 pub mod slice;
 pub mod state;
 pub mod status;
@@ -24,6 +25,7 @@ pub mod system;
 mod testing;
 pub mod text;
 pub mod units;
+pub mod unreserved;
 pub mod walk;
 
 pub use error::{Context, Error, Result};

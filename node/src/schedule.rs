@@ -1,16 +1,15 @@
-//! From the records of all slices to each container's policy. Windows and time slices depend on the neighbours.
+//! From the records of all slices to each container's policy. Limits, windows and time slices depend on the neighbours.
 
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 
-use gpuslice_region::{self as region, Claimant, GpuPolicy, LogLevel, Policy, Window};
+use gpuslice_region::{self as region, Claimant, GpuPolicy, Policy, Window};
 
-use crate::config::Config;
-use crate::log::Level;
 use crate::request::Priority;
-use crate::slice::{Member, Slice};
+use crate::slice::{Member, Slice, lesser};
 use crate::units::{Percent, Uuid};
+use crate::unreserved::Limits;
 
 /// A slice's place in one card's time.
 #[derive(Debug, Clone, Copy)]
@@ -22,8 +21,8 @@ struct Turn {
 }
 
 /// Each container that uses a slice, with its policy. `slices` is in order of arrival.
-pub fn policies<'a>(slices: &'a [Slice], config: &Config) -> Vec<(&'a Slice, &'a Member, Policy)> {
-    let turns = turns(slices);
+pub fn policies(slices: &[Slice]) -> Vec<(&Slice, &Member, Policy)> {
+    let (turns, limits) = (turns(slices), Limits::new(slices));
     let mut policies = Vec::new();
     for (index, slice) in slices.iter().enumerate() {
         for member in slice.tenants() {
@@ -33,19 +32,13 @@ pub fn policies<'a>(slices: &'a [Slice], config: &Config) -> Vec<(&'a Slice, &'a
                 GpuPolicy {
                     uuid: gpu.uuid.0,
                     nvml_index: gpu.nvml_index.0,
-                    memory_limit: memory.map(|limit| limit.0),
+                    memory_limit: lesser(memory, limits.in_force(slice, position)).map(|limit| limit.0),
                     window: compute.map(|cap| Window { start_percent: turn.window_start, length_percent: cap.0 }),
                     neighbours_percent: turn.neighbours_percent,
                     time_slice_us: turn.time_slice_us,
                 }
             });
-            let policy = Policy {
-                gpus: gpus.collect(),
-                log_level: limiter_level(member.log_level.unwrap_or(config.log_level)),
-                log_file: member.log_file.clone().or_else(|| Some(config.log_file.as_ref()?.to_str()?.into())),
-                allow_unknown_requests: config.allow_unchecked_driver,
-                allow_denied_controls: config.allow_denied_controls,
-            };
+            let policy = Policy { gpus: gpus.collect(), ..slice.settings.clone().unwrap_or_default().policy(member) };
             policies.push((slice, member, policy));
         }
     }
@@ -108,16 +101,6 @@ fn claimant(slice: &Slice) -> Claimant {
     }
 }
 
-fn limiter_level(level: Level) -> LogLevel {
-    match level {
-        Level::Off => LogLevel::Off,
-        Level::Error => LogLevel::Error,
-        Level::Warn => LogLevel::Warn,
-        Level::Info => LogLevel::Info,
-        Level::Debug | Level::Trace => LogLevel::Debug,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -133,7 +116,7 @@ mod tests {
     }
 
     fn gpu_policies(slices: &[Slice]) -> Vec<GpuPolicy> {
-        policies(slices, &Config::default()).into_iter().map(|(_, _, policy)| policy.gpus[0]).collect()
+        policies(slices).into_iter().map(|(_, _, policy)| policy.gpus[0]).collect()
     }
 
     fn windows(slices: &[Slice]) -> Vec<Option<(u8, u8)>> {

@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::bundle::Pod;
 use crate::log::Level;
 use crate::request::{Memory, PerGpu, Priority, Request};
+use crate::settings::Settings;
 use crate::system::{Cgroup, Moment, Process};
 use crate::units::{Bytes, CudaOrdinal, NvmlIndex, Percent, Uuid};
+use crate::unreserved::Capacity;
 
 pub const VERSION: u32 = 1;
 
@@ -39,6 +41,12 @@ pub struct Slice {
     /// When an update last lowered a memory limit. An older survey lacks what the slice holds above the new one.
     #[serde(default)]
     pub shrunk: Option<Moment>,
+    /// By position, what the limit follows from where there is no `memory`. The first release recorded none.
+    #[serde(default)]
+    pub capacities: Vec<Capacity>,
+    /// The first release recorded none: see [`crate::settings::recover`].
+    #[serde(default)]
+    pub settings: Option<Settings>,
     pub cap_only_when_shared: bool,
     pub weight: u32,
     pub priority: Priority,
@@ -57,6 +65,7 @@ pub struct FileId(pub u64, pub u64);
 pub struct GpuSlice {
     pub uuid: Uuid,
     pub nvml_index: NvmlIndex,
+    /// What is reserved, which is also the limit. With none, see [`crate::unreserved`].
     pub memory: Option<Bytes>,
     pub compute: Option<Percent>,
 }
@@ -154,6 +163,13 @@ impl Slice {
     pub fn limits_of(&self, member: &Member, position: usize) -> (Option<Bytes>, Option<Percent>) {
         let (memory, compute) = member.own_limits.gpus.get(position).copied().unwrap_or_default();
         (lesser(self.gpus[position].memory, memory), lesser(self.gpus[position].compute, compute))
+    }
+
+    /// The highest memory limit that it can have had on the GPU at this position. It may still hold that much.
+    pub fn highest_memory(&self, position: usize) -> Bytes {
+        let unreserved = || Some(self.capacities.get(position)?.usable);
+        let earlier = self.earlier_memory.get(position).copied();
+        self.gpus[position].memory.or_else(unreserved).max(earlier).unwrap_or_default()
     }
 
     /// The request for the limits that it has, on any cards.

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,6 +22,7 @@ use crate::slice::{Member, Slice};
 use crate::state::{Store, ledger};
 use crate::system;
 use crate::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, Minor, NvmlIndex, Percent, Uuid};
+use crate::unreserved::Limits;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct CardStatus {
@@ -65,6 +67,8 @@ pub struct GpuStatus {
     /// In the slice's first container.
     pub cuda_ordinal: Option<CudaOrdinal>,
     pub memory_limit_bytes: Option<Bytes>,
+    /// The limit in force: the one above, or with none what is unreserved on the card.
+    pub memory_allowed_bytes: Option<Bytes>,
     pub memory_used_bytes: Bytes,
     pub memory_peak_bytes: Bytes,
     pub refusals: u64,
@@ -131,13 +135,21 @@ pub fn cards(config: &Config, survey: &Survey, slices: &[Slice]) -> Vec<CardStat
 
 /// Looks at slices, which come from [`Store::slices`]. Make a new one for each pass: it keeps what it has seen.
 pub struct Observer<'a> {
+    store: Store<'a>,
     ledgers: ledger::Reader<'a>,
+    limits: OnceCell<Limits>,
     pub processes: Processes,
 }
 
 impl<'a> Observer<'a> {
     pub fn new(config: &'a Config) -> Self {
-        Self { ledgers: ledger::Reader::new(Store::new(config)), processes: Processes::default() }
+        let store = Store::new(config);
+        Self { store, ledgers: ledger::Reader::new(store), limits: OnceCell::new(), processes: Processes::default() }
+    }
+
+    /// Only a slice with no `memory` needs its neighbours' records.
+    fn limits(&self) -> &Limits {
+        self.limits.get_or_init(|| Limits::new(&self.store.recorded().unwrap_or_default()))
     }
 
     pub fn status(&self, slice: &Slice) -> SliceStatus {
@@ -150,6 +162,7 @@ impl<'a> Observer<'a> {
             nvml_index: gpu.nvml_index,
             cuda_ordinal: containers.first().and_then(|container| container.gpus[position].cuda_ordinal),
             memory_limit_bytes: gpu.memory,
+            memory_allowed_bytes: gpu.memory.or_else(|| self.limits().in_force(slice, position)),
             memory_used_bytes: Bytes(used.used_bytes),
             memory_peak_bytes: Bytes(used.peak_bytes),
             refusals: used.refusals,

@@ -79,6 +79,8 @@ pub fn slice(card: u8, gib: u64) -> Slice {
         }],
         earlier_memory: Vec::new(),
         shrunk: None,
+        capacities: Vec::new(),
+        settings: Some(Default::default()),
         cap_only_when_shared: false,
         weight: 100,
         priority: Default::default(),

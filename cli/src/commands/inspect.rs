@@ -44,6 +44,11 @@ fn print(Details { slice, pid_map }: &Details) -> anyhow::Result<()> {
     output::line("")?;
     let gpus = slice.gpus.iter().map(ps::figures);
     output::table(["GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD"], gpus)?;
+    for gpu in slice.gpus.iter().filter(|gpu| gpu.memory_limit_bytes.is_none()) {
+        if let Some(allowed) = gpu.memory_allowed_bytes {
+            output::line(&format!("It reserves no memory on GPU {}, where {allowed} is unreserved.", gpu.nvml_index))?;
+        }
+    }
 
     for container in &slice.containers {
         let name = container.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();

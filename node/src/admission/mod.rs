@@ -2,15 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+pub mod commit;
 mod plan;
+mod role;
 mod update;
 
 use std::time::{Duration, Instant};
 
+pub use commit::follow;
 pub use plan::Applicant;
+pub use role::role;
 pub use update::{Updated, update};
 
-use crate::bundle::{Engine, Grant, Pod, Role, Spec};
+use crate::bundle::Role;
 use crate::config::Config;
 use crate::driver::{Inventory, Survey};
 use crate::events::{Event, Kind};
@@ -30,28 +34,6 @@ pub struct Reservation {
     pub inventory: Inventory,
     /// One for a tenant; any number for a sandbox.
     pub slices: Vec<Slice>,
-}
-
-/// What the container needs. A pod's annotations can be removed while it runs, so a container that the engine has given
-/// a GPU goes into the slice that its pod reserved, whatever they say now.
-pub fn role(config: &Config, spec: &Spec, engine: Engine) -> Result<Role> {
-    let default = &config.default_request.request;
-    let role = Role::read(spec, engine, default)?;
-    let Some(pod) = Pod::from_annotations(&spec.annotations).filter(|pod| pod.container.is_some()) else {
-        return Ok(role);
-    };
-    let is_annotated = role.demands().iter().any(|demand| demand.pod.is_some());
-    if is_annotated || !Grant::read(spec, engine, true).is_ok_and(|grant| grant != Grant::Nothing) {
-        return Ok(role);
-    }
-    let slices = Store::new(config).recorded()?;
-    let reserved = slices.iter().filter(|slice| slice.owned_by_sandbox).filter_map(|slice| slice.pod.as_ref());
-    let ours = reserved.filter(|its| its.sandbox_id == pod.sandbox_id);
-    let usable = ours.filter(|its| its.container.is_none() || its.container == pod.container);
-    match usable.max_by_key(|its| its.container.is_some()) {
-        Some(its) => Role::in_slice_of(its, spec, engine, default),
-        None => Ok(role),
-    }
 }
 
 /// Finds or makes each slice that the container needs, or none. Under `wait` it blocks until there is room.
@@ -111,10 +93,10 @@ fn attempt(transaction: &mut Transaction, applicant: &Applicant, survey: &Survey
     let awaited = queue::awaited_before(transaction, applicant.arrived)?;
     let mut plan = plan::plan(config, applicant, survey, transaction.slices(), &awaited)?;
     let needed = applicant.arrived.max(slice::last_shrink(transaction.slices()));
-    if plan.reserves_memory && survey.taken < needed {
+    if plan.needs_new_survey() && survey.taken < needed {
         // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works.
         let alone = matches!(applicant.role, Role::Tenant(demand) if demand.pod.is_none());
-        if plan.had_choice || !may_hurry || !alone || needed > applicant.arrived {
+        if !plan.can_be_provisional() || !may_hurry || !alone || needed > applicant.arrived {
             return Ok(Attempt::NeedsSurveySince(needed));
         }
         plan.slices.iter_mut().for_each(|slice| slice.provisional = true);

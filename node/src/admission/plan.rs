@@ -11,6 +11,7 @@ use crate::driver::{Inventory, Survey};
 use crate::log::Level;
 use crate::placement::Host;
 use crate::request::{DEFAULT_WEIGHT, LONGEST_NAME, Memory, PerGpu, Request, bad_value, foreign};
+use crate::settings::Settings;
 use crate::slice::{self, Container, GpuSlice, Member, OwnLimits, Slice, lesser};
 use crate::system::{Moment, Process, random_key};
 use crate::text::excerpt;
@@ -63,8 +64,22 @@ impl<'a> Applicant<'a> {
 pub struct Plan {
     /// New or changed.
     pub slices: Vec<Slice>,
-    pub reserves_memory: bool,
-    pub had_choice: bool,
+    reserves_memory: bool,
+    had_choice: bool,
+    /// One of its cards would have both a reservation and a slice with no `memory`, whose limit rests on the survey.
+    sets_a_limit: bool,
+}
+
+impl Plan {
+    /// Whether it rests on what the cards hold now.
+    pub fn needs_new_survey(&self) -> bool {
+        self.reserves_memory || self.sets_a_limit
+    }
+
+    /// Whether a new survey could only refuse it, and change nothing else.
+    pub fn can_be_provisional(&self) -> bool {
+        !self.had_choice && !self.sets_a_limit
+    }
 }
 
 pub fn plan(
@@ -115,12 +130,17 @@ fn plan_on(
                 let gpus = host.place(&request, &choice)?;
                 plan.had_choice |= choice.count < choice.cards.len();
                 plan.reserves_memory |= gpus.iter().any(|gpu| gpu.memory.is_some());
+                for gpu in &gpus {
+                    let room = host.room(gpu.uuid)?;
+                    plan.sets_a_limit |= if gpu.memory.is_some() { room.borrowers > 0 } else { room.reserved.0 > 0 };
+                }
                 match existing {
-                    Some(slice) => Slice { gpus, ledger: None, ..slice.clone() },
+                    Some(slice) => Slice { gpus, capacities: Vec::new(), ledger: None, ..slice.clone() },
                     None => new_slice(applicant, demand, &request, gpus),
                 }
             }
         };
+        slice.settings.get_or_insert_with(|| Settings::of(config));
         check_nothing_is_left_open(applicant, demand, &slice, inventory)?;
         slice.members.push(member(applicant, demand, &slice, inventory)?);
         plan.slices.push(slice);
@@ -220,6 +240,8 @@ fn new_slice(applicant: &Applicant, demand: &Demand, request: &Request, gpus: Ve
         gpus,
         earlier_memory: Vec::new(),
         shrunk: None,
+        capacities: Vec::new(),
+        settings: None,
         cap_only_when_shared: request.cap_only_when_shared,
         weight: request.weight.unwrap_or(DEFAULT_WEIGHT),
         priority: request.priority.unwrap_or_default(),

@@ -1,7 +1,7 @@
 //! From a container's annotations and variables to the slice that it needs.
 
 use super::{Grant, Pod, Spec};
-use crate::request::{DEFAULT_WEIGHT, Names, Priority, Request, foreign};
+use crate::request::{DEFAULT_WEIGHT, Names, Priority, Request, foreign, slips};
 use crate::text::excerpt;
 use crate::{Error, Result};
 
@@ -34,9 +34,37 @@ pub enum Role {
     Tenant(Box<Demand>),
 }
 
+/// What the config says of every request.
+#[derive(Debug, Clone, Copy)]
+pub struct Terms<'a> {
+    pub default: &'a Request,
+    /// A container that is granted a GPU needs a slice, even if it asks for none.
+    bind_all: bool,
+}
+
+impl<'a> Terms<'a> {
+    /// From `default_request` and `max_request`.
+    pub fn new(default: &'a Request, most: &Request) -> Self {
+        Self { default, bind_all: default.asks() || most.asks() }
+    }
+
+    /// A privileged container has every card's node without wanting any, and is as trusted as root.
+    fn bind(self, spec: &Spec) -> bool {
+        self.bind_all && !spec.privileged
+    }
+}
+
 impl Role {
-    /// `default` is the config's default request.
+    /// On a host with this default request, and no `max_request`.
     pub fn read(spec: &Spec, engine: Engine, default: &Request) -> Result<Self> {
+        Self::under(spec, engine, Terms::new(default, &Request::default()))
+    }
+
+    pub fn under(spec: &Spec, engine: Engine, terms: Terms) -> Result<Self> {
+        if !needs_a_slice(spec, engine, terms)? {
+            return Ok(Self::Bystander);
+        }
+        let default = terms.default;
         let (common, mut named) = Request::from_annotations(&spec.annotations)?;
         let Some(pod) = Pod::from_annotations(&spec.annotations) else {
             return match named.keys().next() {
@@ -58,13 +86,19 @@ impl Role {
         };
         let shared = shared.then(|| demand(None, Request::default()));
         let Some(container) = &pod.container else {
+            slips::check_annotations(&spec.annotations)?;
             let own = named.into_iter().map(|(name, request)| demand(Some(name), request));
             let demands: Vec<Demand> = shared.into_iter().chain(own).collect();
             return Ok(if demands.is_empty() { Self::Bystander } else { Self::Sandbox(demands) });
         };
 
         let own = named.remove_entry(container).map(|(name, request)| demand(Some(name), request));
-        in_pod(spec, engine, container, own.or(shared), default)
+        let annotated = own.or(shared);
+        // The annotations may all be meant for the pod's other containers.
+        if annotated.is_none() && !granted_needs_a_slice(spec, engine, Some(container), terms)? {
+            return Ok(Self::Bystander);
+        }
+        in_pod(spec, engine, container, annotated, default)
     }
 
     /// A container in the slice that was reserved for `pod`, which no annotation asks for any more.
@@ -84,17 +118,43 @@ impl Role {
     }
 }
 
+/// Whether there is a request to read. Nothing that a container says is an error unless it asks or is granted a GPU.
+fn needs_a_slice(spec: &Spec, engine: Engine, terms: Terms) -> Result<bool> {
+    if Request::is_annotated(&spec.annotations) {
+        return Ok(true);
+    }
+    match Pod::from_annotations(&spec.annotations).map(|pod| pod.container) {
+        Some(None) => Ok(false),
+        Some(Some(name)) => granted_needs_a_slice(spec, engine, Some(&name), terms),
+        // Outside a pod, variables can ask for a GPU as well as limit one.
+        None => Ok(Request::is_in(&spec.variables)
+            || foreign::claims(&spec.annotations, &spec.variables, None).contains(&Ok(true))
+            || granted_needs_a_slice(spec, engine, None, terms)?),
+    }
+}
+
+/// Whether the container is granted a GPU that must be limited. `name` is its name in its pod.
+fn granted_needs_a_slice(spec: &Spec, engine: Engine, name: Option<&str>, terms: Terms) -> Result<bool> {
+    if !Grant::is_any(spec, engine, name.is_some()) {
+        return Ok(false);
+    }
+    check_names(spec)?;
+    let is_claimed = foreign::claims(&spec.annotations, &spec.variables, name).iter().any(|claim| *claim != Ok(false));
+    let ours = || Request::from_variables(&spec.variables, &Names::new()).map(|ours| only_limits(ours).asks());
+    Ok(terms.bind(spec) || is_claimed || (Request::is_in(&spec.variables) && ours()?))
+}
+
+fn check_names(spec: &Spec) -> Result<()> {
+    slips::check_annotations(&spec.annotations).and_then(|()| slips::check_variables(&spec.variables))
+}
+
 /// A container outside any pod, where whoever starts it wrote both annotations and variables.
 fn alone(spec: &Spec, engine: Engine, annotated: Request, default: &Request) -> Result<Role> {
+    check_names(spec)?;
     let ours = annotated.or(&Request::from_variables(&spec.variables, &spec.annotations)?);
     let theirs = foreign::from_annotations(&spec.annotations, None)?.or(&foreign::from_variables(&spec.variables)?);
-    let asked = ours.asks() || theirs.claims_a_gpu();
-    if !asked && !default.asks() {
-        return Ok(Role::Bystander);
-    }
     let grant = Grant::read(spec, engine, false)?;
     match grant {
-        Grant::Nothing if !asked => Ok(Role::Bystander),
         Grant::Nothing if engine == Engine::HookAlone => Err(Error::Refused(
             "the container asks for a slice but has no GPU, and the hook alone cannot add one; give it one (such as \
              --device nvidia.com/gpu=0), or use gpuslice-runtime"
@@ -109,16 +169,14 @@ fn alone(spec: &Spec, engine: Engine, annotated: Request, default: &Request) -> 
 
 /// A pod's container. `annotated` is the slice that the pod's annotations give it.
 fn in_pod(spec: &Spec, engine: Engine, name: &str, annotated: Option<Demand>, default: &Request) -> Result<Role> {
+    let grant = Grant::read(spec, engine, true)?;
+    if grant == Grant::Nothing && engine == Engine::HookAlone {
+        return Ok(Role::Bystander);
+    }
+    check_names(spec)?;
     let ours = only_limits(Request::from_variables(&spec.variables, &Names::new())?);
     let theirs = only_limits(foreign::from_variables(&spec.variables)?);
     let written = foreign::from_annotations(&spec.annotations, Some(name))?.or(&theirs).or(&ours);
-    if annotated.is_none() && !written.claims_a_gpu() && !ours.asks() && !default.asks() {
-        return Ok(Role::Bystander);
-    }
-    let grant = Grant::read(spec, engine, true)?;
-    if grant == Grant::Nothing && (annotated.is_none() || engine == Engine::HookAlone) {
-        return Ok(Role::Bystander);
-    }
     let tighter = foreign::of_each_tool(&spec.variables)?.into_iter().chain([ours]).map(only_limits).collect();
     let (request, pod) = match annotated {
         Some(demand) => (demand.request, demand.pod),

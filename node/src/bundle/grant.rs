@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use oci_spec::runtime::LinuxDeviceType;
+use serde_json::Value;
 
 use super::{Engine, Spec};
 use crate::Result;
@@ -12,12 +13,14 @@ use crate::units::Minor;
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// Where the device plugin's volume-mounts strategy names each GPU.
 pub const GRANT_MOUNTS: &str = "/var/run/nvidia-container-devices";
+/// The major number of the cards' nodes, which is fixed.
+const MAJOR: i64 = 195;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Grant {
     /// The container gets no GPU unless gpuslice adds one.
     Nothing,
-    /// It would get every GPU, but only by privilege or on the word of the `all` that CUDA images carry.
+    /// It would get every GPU, but only by privilege, by a rule for them all, or on the word of the `all` that CUDA images carry.
     Unspecific,
     /// Named in a pod's variable: by the device plugin, or by the tenant.
     Claimed(Devices),
@@ -40,10 +43,10 @@ impl Grant {
             return Ok(Self::Given(Devices::Listed(minors.into_iter().map(Device::Minor).collect())));
         }
 
-        let hooked = spec.has_toolkit_hook();
-        let toolkit = hooked || engine == Engine::ShimBeforeToolkit;
+        let (hooked, toolkit) = (spec.has_toolkit_hook(), has_toolkit(spec, engine));
+        let unnamed = if by_privilege || spec.may_open_cards { Self::Unspecific } else { Self::Nothing };
         if engine == Engine::HookAlone && !toolkit {
-            return Ok(Self::Nothing);
+            return Ok(unnamed);
         }
         let mounted: Vec<&str> = (spec.mounts.iter())
             .filter(|mount| mount.source().as_deref() == Some(Path::new("/dev/null")))
@@ -53,7 +56,6 @@ impl Grant {
             return parse(GRANT_MOUNTS, &mounted.join(",")).map(Self::Given);
         }
 
-        let unnamed = if by_privilege { Self::Unspecific } else { Self::Nothing };
         let variable = spec.variables.get(VISIBLE_DEVICES).map_or("", |text| text.trim());
         if matches!(variable, "" | "none" | "void") || (in_pod && !toolkit) {
             return Ok(unnamed);
@@ -66,12 +68,27 @@ impl Grant {
         })
     }
 
+    /// Whether the container is granted a GPU. Names that only the toolkit can read grant one where the toolkit is.
+    pub fn is_any(spec: &Spec, engine: Engine, in_pod: bool) -> bool {
+        Self::read(spec, engine, in_pod).map_or_else(|_| has_toolkit(spec, engine), |grant| grant != Self::Nothing)
+    }
+
     pub fn devices(&self) -> Option<&Devices> {
         match self {
             Self::Claimed(devices) | Self::Given(devices) => Some(devices),
             Self::Nothing | Self::Unspecific => None,
         }
     }
+}
+
+fn has_toolkit(spec: &Spec, engine: Engine) -> bool {
+    spec.has_toolkit_hook() || engine == Engine::ShimBeforeToolkit
+}
+
+/// Whether a rule of the device cgroup names the cards' major number and no minor one, for more than `mknod`.
+pub(super) fn opens_every_card(rule: &Value) -> bool {
+    let opens = rule["allow"] == true && rule["access"].as_str().is_none_or(|access| access.contains(['r', 'w']));
+    opens && rule["type"] != "b" && rule["major"] == MAJOR && rule["minor"].as_i64().is_none_or(|minor| minor < 0)
 }
 
 /// The N of `/dev/nvidiaN`.

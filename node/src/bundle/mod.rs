@@ -12,7 +12,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-pub use demand::{Demand, Engine, Role};
+pub use demand::{Demand, Engine, Role, Terms};
 pub use grant::{GRANT_MOUNTS, Grant, VISIBLE_DEVICES, card_minor};
 use oci_spec::runtime::{Hooks, LinuxDevice, Mount};
 pub use pod::Pod;
@@ -43,6 +43,8 @@ pub struct Spec {
     pub user_namespace: bool,
     /// It may open any device, so the nodes that it has were not chosen for it.
     pub privileged: bool,
+    /// A rule lets it open every card, as after `--device-cgroup-rule "c 195:* rwm"`.
+    pub may_open_cards: bool,
 }
 
 /// Reads the bundle's `config.json` with every field that it has.
@@ -83,6 +85,7 @@ impl Spec {
             hooks: part(json, "/hooks")?,
             user_namespace: namespaces.iter().any(|namespace| namespace["type"] == "user"),
             privileged: rules.iter().rfind(for_all).is_some_and(|rule| rule["allow"] == true),
+            may_open_cards: rules.iter().any(grant::opens_every_card),
         })
     }
 

@@ -57,6 +57,16 @@ fn the_default_request_is_only_for_containers_with_a_gpu() {
 }
 
 #[test]
+fn a_rule_that_opens_every_card_is_a_grant_and_one_for_mknod_is_not() {
+    let is_granted = |access| {
+        let rule = json!({"allow": true, "type": "c", "major": 195, "access": access});
+        let spec = Spec::from_json(&json!({"linux": {"resources": {"devices": [rule]}}})).unwrap();
+        Grant::is_any(&spec, Engine::Shim, false)
+    };
+    assert_eq!(["rwm", "m"].map(is_granted), [true, false]);
+}
+
+#[test]
 fn the_variable_grants_only_what_something_would_act_on() {
     let grant =
         |visible, engine, in_pod| Grant::read(&spec(&[], &[(VISIBLE_DEVICES, visible)]), engine, in_pod).unwrap();

@@ -41,6 +41,9 @@ pub struct Survey {
     pub inventory: Inventory,
     /// For each card, the memory that is in use and that no reservation covers.
     pub outside: BTreeMap<Uuid, Bytes>,
+    /// The part of `outside` that slices with no `memory` hold, by their ledgers.
+    #[serde(default)]
+    pub borrowed: BTreeMap<Uuid, Bytes>,
     /// When `outside` was read.
     pub taken: Moment,
 }
@@ -140,7 +143,14 @@ fn take(config: &Config) -> Result<()> {
 
     let taken = Moment::now();
     let outside = outside_memory(config, &nvml, &inventory)?;
-    let survey = Survey { version: VERSION, stamp: stamp(config, &inventory.location), inventory, outside, taken };
+    let survey = Survey {
+        version: VERSION,
+        stamp: stamp(config, &inventory.location),
+        inventory,
+        outside,
+        borrowed: BTreeMap::new(),
+        taken,
+    };
     disk::write_json(&file(config), &survey)?;
     // A hook may be waiting with its container, and need not wait for NVML to shut down too.
     let _ = flock(std::io::stdin(), FlockOperation::Unlock);

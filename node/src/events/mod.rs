@@ -28,7 +28,7 @@ pub enum Kind {
     Placed,
     /// A request, or an update, was not granted.
     Refused,
-    /// The limiter refused allocations.
+    /// Allocations were refused: by the limiter, or by the driver on a full card.
     OutOfMemory,
     Changed,
     /// The guard found a slice over its limit, and killed nothing.

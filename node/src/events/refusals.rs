@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::journal::Writer;
 use super::{Event, Figures, Kind, VERSION};
-use crate::slice::{GpuSlice, Slice};
+use crate::slice::{GpuSlice, Member, Slice};
 use crate::state::{Store, disk, ledger};
 use crate::units::Bytes;
 use crate::{Result, log};
@@ -68,7 +68,15 @@ fn report(store: Store, slice: &Slice, ledgers: &ledger::Reader) -> Result<()> {
 fn event(slice: &Slice, gpu: &GpuSlice, usage: &GpuUsage, refusals: u64) -> Event {
     let (last, peak, index) = (Bytes(usage.last_refused_bytes), Bytes(usage.peak_bytes), gpu.nvml_index);
     let what = if refusals == 1 { last.to_string() } else { format!("{refusals} allocations, the last of {last},") };
-    let limit = gpu.memory.map(|limit| format!(", and its limit is {limit}")).unwrap_or_default();
+    let tightens = |member: &Member| member.own_limits.gpus.iter().any(|(memory, _)| memory.is_some());
+    // The ledger counts the driver's refusals with the limiter's, so only the figures tell them apart.
+    let limit = match gpu.memory {
+        Some(limit) if peak + last <= limit && !slice.tenants().any(tightens) => {
+            format!(", and its limit is {limit}, so the card itself may have been full")
+        }
+        Some(limit) => format!(", and its limit is {limit}"),
+        None => ", and with no memory of its own it gets only what is unreserved and free".into(),
+    };
     let message = format!("refused {what} on GPU {index}; the slice's peak is {peak}{limit}");
     Event::of(slice, Kind::OutOfMemory, &message).with(Figures {
         nvml_index: Some(index),

@@ -29,6 +29,8 @@ pub struct Room<'a> {
     /// In use, and covered by no reservation.
     pub outside: Bytes,
     pub slices: usize,
+    /// How many of those have no `memory`, and use what is unreserved.
+    pub borrowers: usize,
     /// The sum of the compute caps, which may pass 100.
     pub capped_percent: u32,
     /// An earlier request waits for this card.
@@ -81,6 +83,7 @@ impl<'a> Host<'a> {
             reserved: Bytes(0),
             outside: outside.get(&card.uuid).copied().unwrap_or_default(),
             slices: 0,
+            borrowers: 0,
             capped_percent: 0,
             awaited: false,
         };
@@ -101,6 +104,7 @@ impl<'a> Host<'a> {
             room.reserved = room.reserved + gpu.memory.unwrap_or_default();
             room.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
             room.slices += 1;
+            room.borrowers += usize::from(gpu.memory.is_none());
         }
     }
 
@@ -133,7 +137,7 @@ impl<'a> Host<'a> {
         let (rules, index) = (&self.config.placement, card.nvml_index);
         let memory = request.memory_at(position).and_then(|memory| memory.on(card.memory));
         let most = self.config.max_request.request.memory_at(0).and_then(|most| most.on(card.memory));
-        let usable = card.memory - rules.headroom;
+        let usable = rules.usable(card);
         let asked = |memory: Bytes| match &request.memory_as_written {
             Some(text) => format!("memory={}: {memory}", excerpt(text)),
             None => format!("memory={memory}"),
@@ -149,6 +153,9 @@ impl<'a> Host<'a> {
             }
             (_, Some(memory), _) if memory < rules.min_memory => {
                 format!("{} is too small to hold a CUDA context; write {} or more", asked(memory), rules.min_memory)
+            }
+            (_, None, _) if usable < rules.min_memory => {
+                format!("GPU {index} has {usable}, too little to hold a CUDA context; lower headroom or min_memory")
             }
             _ => {
                 return Ok(GpuSlice {
@@ -185,7 +192,7 @@ impl<'a> Host<'a> {
             for card in cards {
                 let room = self.room(card.uuid)?;
                 match self.part(request, position, card) {
-                    Ok(part) if !now || room.admits(part.memory.unwrap_or_default()) => fits.push((room, part)),
+                    Ok(part) if !now || self.admits(room, &part) => fits.push((room, part)),
                     Ok(_) => {}
                     Err(error) => fault = fault.or(Some(error)),
                 }
@@ -196,21 +203,33 @@ impl<'a> Host<'a> {
         Ok(parts.into_values().collect())
     }
 
-    /// Lower is better. A card that can honour the cap beside its others beats one that cannot.
+    /// A slice with no `memory` gets what is unreserved, which must hold a context.
+    fn admits(&self, room: &Room, part: &GpuSlice) -> bool {
+        part.memory.map_or(room.capacity - room.reserved >= self.config.placement.min_memory, |size| room.admits(size))
+    }
+
+    /// Lower is better. Memory that a card really has comes before overcommit, which is spread evenly. Then a card that
+    /// can honour the cap beside its others beats one that cannot.
     fn rank(&self, room: &Room, part: &GpuSlice) -> impl Ord + use<> {
+        let rules = &self.config.placement;
+        let (usable, taken) = (rules.usable(room.card), room.reserved + room.outside);
+        let wanted = taken + part.memory.unwrap_or(rules.min_memory);
+        let overcommitted = (wanted > usable).then(|| wanted.scaled(1000, usable.0));
         let crowded = part.compute.is_some_and(|cap| room.capped_percent + u32::from(cap.0) > 100);
-        let emptiest = u64::MAX - room.free().0;
-        let fit = match (part.memory, self.config.placement.strategy) {
-            (Some(_), Strategy::Binpack) => (room.free().0, 0),
-            (Some(_), Strategy::Spread) => (emptiest, room.slices as u64),
+        let free = (usable - taken).0;
+        let fit = match (part.memory, rules.strategy) {
+            (Some(_), Strategy::Binpack) => (free, 0),
+            (Some(_), Strategy::Spread) => (u64::MAX - free, room.slices as u64),
             // It reserves nothing, so packing would put every such slice on one card.
-            (None, _) => (room.slices as u64, emptiest),
+            (None, _) => (room.slices as u64, u64::MAX - free),
         };
-        (crowded, fit, room.card.nvml_index)
+        (overcommitted, crowded, fit, room.card.nvml_index)
     }
 
     fn no_room(&self, choice: &Choice, parts: &[GpuSlice]) -> Error {
-        let mut sizes: Vec<String> = parts.iter().filter_map(|part| Some(part.memory?.to_string())).collect();
+        let for_a_context = || format!("the {} of a CUDA context", self.config.placement.min_memory);
+        let mut sizes: Vec<String> =
+            parts.iter().map(|part| part.memory.map_or_else(for_a_context, |size| size.to_string())).collect();
         sizes.dedup();
         let sizes = sizes.join(" and ");
         let rooms = self.rooms.iter().filter(|room| choice.cards.contains(&room.card) && room.card.unusable.is_none());

@@ -20,7 +20,7 @@ pub struct Rules {
     /// How many times over the rest of a card may be reserved.
     #[serde(deserialize_with = "ratio")]
     pub overcommit: f64,
-    /// The smallest limit. A context alone takes up to about this much.
+    /// The smallest limit. A context takes 520 MiB on an H100, and a program needs a little for its kernels and data.
     #[serde(deserialize_with = "size")]
     pub min_memory: Bytes,
 }
@@ -36,16 +36,21 @@ pub enum Strategy {
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { strategy: Strategy::Binpack, headroom: Bytes(0), overcommit: 1.0, min_memory: Bytes::mib(512) }
+        Self { strategy: Strategy::Binpack, headroom: Bytes(0), overcommit: 1.0, min_memory: Bytes::mib(576) }
     }
 }
 
 impl Rules {
+    /// The most that one slice may have of the card.
+    pub fn usable(&self, card: &Card) -> Bytes {
+        if card.unusable.is_some() { Bytes(0) } else { card.memory - self.headroom }
+    }
+
     /// The most that all slices together may reserve on the card.
     pub fn capacity(&self, card: &Card) -> Bytes {
         #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the ratio is from 1 to 100")]
         let thousandths = (self.overcommit * 1000.0).round() as u64;
-        if card.unusable.is_some() { Bytes(0) } else { (card.memory - self.headroom).scaled(thousandths, 1000) }
+        self.usable(card).scaled(thousandths, 1000)
     }
 }
 

@@ -49,7 +49,7 @@ fn what_no_wait_could_grant_is_refused_outright() {
     for (keys, cure) in [
         ("memory=25g", "memory=25g: 25 GiB is more than GPU 1 has; write 24 GiB or less"),
         ("memory=20Gi count=2", "write 16 GiB or less"),
-        ("memory=100Mi", "write 512 MiB or more"),
+        ("memory=512Mi", "write 576 MiB or more"),
         ("memory=1%", "memory=1%: 245.7 MiB is too small"),
         ("count=3", "write 2 or less"),
         ("devices=2", "no GPU of this host"),
@@ -73,6 +73,21 @@ fn overcommit_raises_the_sum_and_never_one_slice() {
     assert_eq!(place(rules, &[slice(0, 14)], "devices=0 memory=7Gi"), Ok(vec![0]));
     assert!(matches!(place(rules, &[slice(0, 14)], "devices=0 memory=8Gi"), Err(Error::NoRoom(_))));
     assert!(matches!(place(rules, &[], "devices=0 memory=15Gi"), Err(Error::Refused(_))));
+}
+
+#[test]
+fn overcommit_begins_when_no_card_has_real_room_and_is_spread_by_size() {
+    let rules = "placement.overcommit = 3";
+    assert_eq!(place(rules, &[slice(0, 12)], "memory=4Gi"), Ok(vec![0]));
+    assert_eq!(place(rules, &[slice(0, 16)], "memory=4Gi"), Ok(vec![1]));
+    assert_eq!(place(rules, &[slice(0, 16), slice(1, 24)], "memory=4Gi"), Ok(vec![1]));
+    assert_eq!(place(rules, &[slice(0, 16), slice(1, 28)], "memory=4Gi"), Ok(vec![0]));
+}
+
+#[test]
+fn a_slice_with_no_memory_needs_a_card_with_a_context_unreserved() {
+    assert_eq!(place("", &[slice(0, 16), slice(1, 1), slice(1, 1)], "compute=10"), Ok(vec![1]));
+    assert!(matches!(place("", &[slice(0, 16), slice(1, 24)], "compute=10"), Err(Error::NoRoom(_))));
 }
 
 #[test]

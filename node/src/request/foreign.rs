@@ -16,7 +16,14 @@ pub fn from_variables(variables: &Names) -> Result<Request> {
 
 /// The same variables as one request for each tool, the strongest first.
 pub fn of_each_tool(variables: &Names) -> Result<[Request; 3]> {
-    Ok([hami(variables)?, aliyun(variables)?, only_memory(read(variables, "GPU_PORTION", fraction)?)])
+    Ok([Request { priority: hami_priority(variables)?, ..hami(variables)? }, aliyun(variables)?, kai(variables)?])
+}
+
+/// For each tool's names, whether they say how much of a GPU is wanted, or else why they cannot be read. Such names are
+/// common words, which a container with no GPU may use for something else.
+pub fn claims(annotations: &Names, variables: &Names, container: Option<&str>) -> [Result<bool>; 4] {
+    [from_annotations(annotations, container), hami(variables), aliyun(variables), kai(variables)]
+        .map(|request| request.map(|request| request.claims_a_gpu()))
 }
 
 /// Reads KAI's annotations, if they are meant for the container of this name.
@@ -66,19 +73,25 @@ fn hami(variables: &Names) -> Result<Request> {
         None => Err("write a whole percentage from 0 to 100"),
     })?;
     let policy = variables.get("GPU_CORE_UTILIZATION_POLICY").map(|policy| policy.trim().to_ascii_lowercase());
-    let priority = read(variables, "CUDA_TASK_PRIORITY", |text| match whole(text, 0, u32::MAX) {
-        Some(0) => Ok(Priority::High),
-        Some(1) => Ok(Priority::Normal),
-        Some(_) => Ok(Priority::Low),
-        None => Err("write 0 for high, or 1 for normal"),
-    })?;
     Ok(Request {
         memory,
         compute: compute.filter(|_| policy.as_deref() != Some("disable")),
         cap_only_when_shared: policy.as_deref() != Some("force"),
-        priority,
         ..Request::default()
     })
+}
+
+fn hami_priority(variables: &Names) -> Result<Option<Priority>> {
+    read(variables, "CUDA_TASK_PRIORITY", |text| match whole(text, 0, u32::MAX) {
+        Some(0) => Ok(Priority::High),
+        Some(1) => Ok(Priority::Normal),
+        Some(_) => Ok(Priority::Low),
+        None => Err("write 0 for high, or 1 for normal"),
+    })
+}
+
+fn kai(variables: &Names) -> Result<Request> {
+    read(variables, "GPU_PORTION", fraction).map(only_memory)
 }
 
 fn aliyun(variables: &Names) -> Result<Request> {

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod foreign;
+pub mod slips;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -59,7 +60,10 @@ impl Request {
             "devices" => text.parse().map(|devices| self.devices = Some(devices)),
             "count" => value::count(text).map(|count| self.count = Some(count)),
             "wait" => value::duration(text).map(|wait| self.wait = Some(wait)),
-            _ => Err(format!("there is no such key; the keys are {}", KEYS.join(", "))),
+            _ => {
+                let nearest = slips::nearest_key(key).map(|key| format!(", and the nearest is {key}"));
+                Err(format!("there is no such key{}; the keys are {}", nearest.unwrap_or_default(), KEYS.join(", ")))
+            }
         };
         parsed.map_err(|why| bad_value(name, text, &why))
     }
@@ -68,7 +72,7 @@ impl Request {
     pub fn from_variables(variables: &Names, stronger: &Names) -> Result<Self> {
         let mut request = Self::default();
         for key in KEYS.into_iter().filter(|key| !stronger.contains_key(&format!("{ANNOTATION_PREFIX}{key}"))) {
-            let name = format!("GPUSLICE_{}", key.to_ascii_uppercase());
+            let name = variable_of(key);
             if let Some(text) = variables.get(&name) {
                 request.set(key, &name, text)?;
             }
@@ -94,6 +98,16 @@ impl Request {
             }
         }
         Ok((common, named))
+    }
+
+    /// Whether these variables ask for a slice, in values that can be read or not.
+    pub fn is_in(variables: &Names) -> bool {
+        KEYS.into_iter().any(|key| key != "wait" && variables.contains_key(&variable_of(key)))
+    }
+
+    /// Whether these annotations ask for a slice, in keys and values that can be read or not.
+    pub fn is_annotated(annotations: &Names) -> bool {
+        annotations.keys().filter_map(|name| name.strip_prefix(ANNOTATION_PREFIX)).any(|key| key != "wait")
     }
 
     /// Whether this asks for a slice. `wait` alone does not.
@@ -148,6 +162,10 @@ impl Request {
              with a matching count or devices"
         )))
     }
+}
+
+fn variable_of(key: &str) -> String {
+    format!("GPUSLICE_{}", key.to_ascii_uppercase())
 }
 
 pub(crate) fn bad_value(name: &str, text: &str, why: &str) -> Error {

@@ -44,7 +44,8 @@ impl FromStr for Memory {
         };
         match memory {
             Self::Size(Bytes(0)) | Self::Part(0, _) => {
-                Err("a limit of zero holds nothing; write a size such as 4Gi, or leave the key out for no limit".into())
+                Err("a limit of zero holds nothing; write a size such as 4Gi, or leave the key out to reserve none"
+                    .into())
             }
             _ => Ok(memory),
         }

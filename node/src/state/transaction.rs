@@ -18,7 +18,8 @@ pub struct Transaction<'a> {
 
 impl<'a> Transaction<'a> {
     pub(super) fn run<T>(store: Store<'a>, _lock: File, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let (slices, strays) = store.records()?;
+        let (mut slices, strays) = store.records()?;
+        slices.iter_mut().for_each(|slice| crate::settings::recover(store, slice));
         let mut transaction = Self { store, slices, saved: Vec::new(), unsettled: store.unsettled_path().exists() };
         for folder in strays {
             if folder.join(RECORD).exists() {
@@ -100,7 +101,7 @@ impl<'a> Transaction<'a> {
             return Ok(());
         }
         let (mut outcome, mut lags) = (Ok(()), false);
-        for (slice, member, wanted) in schedule::policies(&self.slices, self.store.config) {
+        for (slice, member, wanted) in schedule::policies(&self.slices) {
             let in_use = member.attached.is_some();
             let Err(error) = policy::publish(&self.store.policy_path(slice, member), &wanted, in_use) else { continue };
             lags = true;

@@ -1,0 +1,157 @@
+//! Saves a reservation so that no slice without `memory` can take it.
+//!
+//! Such a slice allocates at any moment, and asks nobody. So its lower limit is published first, and its ledger is read
+//! afterwards: what it has not claimed by then, it is refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::config::Config;
+use crate::driver::Survey;
+use crate::placement::Host;
+use crate::slice::{GpuSlice, Slice};
+use crate::state::{Store, Transaction, ledger};
+use crate::units::{Bytes, Uuid};
+use crate::unreserved::{Capacity, Limits};
+use crate::{Error, Result};
+
+type ByCard = BTreeMap<Uuid, Bytes>;
+
+/// A fall in unmanaged memory that is less than this is not worth new policies.
+const SMALLEST_CHANGE: Bytes = Bytes::mib(32);
+
+/// The survey, with what slices without `memory` hold now in place of what they held when it was taken.
+pub fn with_ledgers(transaction: &Transaction, survey: &Survey) -> Survey {
+    let (mut now, mut outside) = (survey.clone(), unmanaged(survey));
+    now.borrowed = borrowed(transaction);
+    now.borrowed.iter().for_each(|(&card, &bytes)| add(&mut outside, card, bytes));
+    now.outside = outside;
+    now
+}
+
+/// Saves new or changed slices and publishes what follows from them, or changes nothing. They were planned on `survey`,
+/// which comes from [`with_ledgers`].
+pub fn save(transaction: &mut Transaction, survey: &Survey, slices: &[Slice]) -> Result<()> {
+    let is_changed = |old: &&Slice| slices.iter().any(|new| new.key == old.key);
+    let before: Vec<Slice> = transaction.slices().iter().filter(is_changed).cloned().collect();
+    let outcome = save_and_check(transaction, survey, &before, slices);
+    if outcome.is_err() {
+        let members = |slices: &[Slice]| -> BTreeSet<String> {
+            slices.iter().flat_map(|slice| &slice.members).map(|member| member.key.clone()).collect()
+        };
+        let added = &members(slices) - &members(&before);
+        transaction.drop_members(|member| added.contains(&member.key));
+        // A record must not give away room that its policy still lets the slice take.
+        for slice in before {
+            if !transaction.slices().contains(&slice) {
+                transaction.save(slice)?;
+            }
+        }
+    }
+    outcome
+}
+
+/// Brings the limits of slices without `memory` up to a new survey. It takes the lock only if one is out of date.
+pub fn follow(config: &Config, survey: &Survey) -> Result<()> {
+    let unmanaged = unmanaged(survey);
+    let outdated = |slices: &[Slice]| -> Vec<Slice> {
+        // An older survey lacks what a slice holds above its new limit.
+        if survey.taken < crate::slice::last_shrink(slices) {
+            return Vec::new();
+        }
+        let limits = Limits::new(slices);
+        let differs = |old: &Slice, new: &Slice, at| match (limits.in_force(old, at), limits.in_force(new, at)) {
+            (Some(old), Some(new)) => old.max(new) - old.min(new) >= SMALLEST_CHANGE,
+            (old, new) => old != new,
+        };
+        let pairs = slices.iter().map(|old| (old, measured(old, config, survey, &unmanaged)));
+        pairs.filter(|(old, new)| (0..old.gpus.len()).any(|at| differs(old, new, at))).map(|(_, new)| new).collect()
+    };
+    let store = Store::new(config);
+    if outdated(&store.recorded()?).is_empty() {
+        return Ok(());
+    }
+    store.transact(|transaction| outdated(transaction.slices()).into_iter().try_for_each(|new| transaction.save(new)))
+}
+
+fn save_and_check(transaction: &mut Transaction, survey: &Survey, before: &[Slice], slices: &[Slice]) -> Result<()> {
+    let config = transaction.store.config;
+    let (old, new) = (Limits::new(before), Limits::new(slices));
+    let cards = || slices.iter().flat_map(|slice| &slice.gpus).map(|gpu| gpu.uuid);
+    let is_affected = |gpu: &GpuSlice| {
+        gpu.memory.is_none() && cards().any(|card| card == gpu.uuid && old.reserved(card) != new.reserved(card))
+    };
+    let others = transaction.slices().iter().filter(|other| slices.iter().all(|slice| slice.key != other.key));
+    let neighbours: Vec<Slice> = others.filter(|other| other.gpus.iter().any(is_affected)).cloned().collect();
+
+    let mut unmanaged = unmanaged(survey);
+    if !neighbours.is_empty() {
+        add_what_shrunk_slices_keep(&mut unmanaged, transaction.store, before, slices);
+    }
+    // The neighbours are saved too, so that it is an error if one's policy cannot be published.
+    for slice in slices.iter().chain(&neighbours) {
+        transaction.save(measured(slice, config, survey, &unmanaged))?;
+    }
+    transaction.publish()?;
+    if neighbours.is_empty() {
+        return Ok(());
+    }
+
+    let now = with_ledgers(transaction, survey);
+    let host = Host::new(config, &now.inventory, &now.outside, transaction.slices());
+    for card in cards().filter(|&card| new.reserved(card) > old.reserved(card)) {
+        let room = host.room(card)?;
+        if now.borrowed.get(&card) > survey.borrowed.get(&card) && room.reserved + room.outside > room.capacity {
+            let index = room.card.nvml_index;
+            return Err(Error::NoRoom(format!("a slice with no memory limit has just taken the room on GPU {index}")));
+        }
+    }
+    Ok(())
+}
+
+/// The record with the present figures for its cards. It keeps the capacities that it has.
+fn measured(slice: &Slice, config: &Config, survey: &Survey, unmanaged: &ByCard) -> Slice {
+    let capacity = |(position, gpu): (usize, &GpuSlice)| {
+        let unmanaged = unmanaged.get(&gpu.uuid).copied().unwrap_or_default();
+        if let Some(&kept) = slice.capacities.get(position) {
+            return Some(Capacity { unmanaged, ..kept });
+        }
+        let (card, rules) = (survey.inventory.card(gpu.uuid).ok()?, &config.placement);
+        Some(Capacity { usable: rules.usable(card), reservable: rules.capacity(card), unmanaged })
+    };
+    Slice { capacities: slice.gpus.iter().enumerate().map_while(capacity).collect(), ..slice.clone() }
+}
+
+fn unmanaged(survey: &Survey) -> ByCard {
+    let borrowed = |card| survey.borrowed.get(card).copied().unwrap_or_default();
+    survey.outside.iter().map(|(card, &outside)| (*card, outside - borrowed(card))).collect()
+}
+
+/// What the slices without `memory` hold, by their ledgers.
+fn borrowed(transaction: &Transaction) -> ByCard {
+    let (ledgers, mut held) = (ledger::Reader::new(transaction.store), ByCard::new());
+    for slice in transaction.slices().iter().filter(|slice| slice.gpus.iter().any(|gpu| gpu.memory.is_none())) {
+        let usage = ledgers.usage(slice).unwrap_or_default();
+        for (gpu, used) in slice.gpus.iter().zip(usage.gpus).filter(|(gpu, _)| gpu.memory.is_none()) {
+            add(&mut held, gpu.uuid, Bytes(used.used_bytes));
+        }
+    }
+    held
+}
+
+/// A slice keeps what it holds above a lowered limit, and no survey has shown that yet.
+fn add_what_shrunk_slices_keep(unmanaged: &mut ByCard, store: Store, before: &[Slice], after: &[Slice]) {
+    let ledgers = ledger::Reader::new(store);
+    for old in before {
+        let Some(new) = after.iter().find(|new| new.key == old.key) else { continue };
+        for (gpu, used) in old.gpus.iter().zip(ledgers.usage(old).unwrap_or_default().gpus) {
+            let Some(limit) = new.on(gpu.uuid).and_then(|gpu| gpu.memory) else { continue };
+            let used = Bytes(used.used_bytes);
+            add(unmanaged, gpu.uuid, gpu.memory.map_or(used, |earlier| earlier.min(used)) - limit);
+        }
+    }
+}
+
+fn add(sums: &mut ByCard, card: Uuid, bytes: Bytes) {
+    let sum = sums.entry(card).or_default();
+    *sum = *sum + bytes;
+}
