@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use gpuslice_node::config::Config;
+use gpuslice_node::driver::Survey;
 
-use crate::doctor::{Finding, Status, container, engines, host, probe};
+use crate::doctor::{Finding, Status, container, engines, host, probe, requests};
 use crate::engine::Engine;
 use crate::output;
 
@@ -41,13 +42,16 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         findings.extend(host::driver(config));
         findings.push(host::runtime(&folder));
     }
+    let inventory = config.as_ref().filter(|_| is_sound(&findings)).and_then(Survey::last).map(|last| last.inventory);
+    let host = config.as_ref().zip(inventory.as_ref());
+    findings.extend(host.and_then(|(config, inventory)| requests::check(config, inventory)));
     let can_start = is_sound(&findings);
     findings.extend(match args.engine {
         Some(engine) => engines::one(engine, args.engine_config.as_deref())?,
         None => engines::all()?,
     });
-    findings.push(match config.filter(|_| can_start) {
-        Some(config) => container::check(&config),
+    findings.push(match host.filter(|_| can_start) {
+        Some((config, inventory)) => container::check(config, inventory),
         None => Finding::skipped("container", "a fault above would stop it"),
     });
 

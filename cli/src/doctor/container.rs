@@ -3,10 +3,11 @@
 use std::process::Command;
 
 use gpuslice_node::config::{Config, PATH_VARIABLE};
+use gpuslice_node::driver::Inventory;
 use gpuslice_node::units::Bytes;
 
 use super::probe::Outcome;
-use super::{Finding, output_of};
+use super::{Finding, output_of, requests};
 
 const CHECK: &str = "container";
 /// Room for a context, and little more, so that it fits on a busy host.
@@ -14,8 +15,10 @@ const LIMIT: Bytes = Bytes::gib(1);
 const CUDA_ERROR_OUT_OF_MEMORY: i32 = 2;
 const SEE_THE_LOG: &str = "run a CUDA program under `gpuslice run` with log_level = \"debug\", and read why";
 
-pub fn check(config: &Config) -> Finding {
-    let limit = LIMIT.max(config.placement.min_memory);
+pub fn check(config: &Config, inventory: &Inventory) -> Finding {
+    let wanted = LIMIT.min(requests::most_memory(config, inventory).unwrap_or(LIMIT));
+    // The driver's figures are in coarser units than bytes.
+    let limit = Bytes::mib(wanted.whole_mib().max(config.placement.min_memory.mib_rounded_up()));
     let outcome =
         run_probe(config, limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
     match outcome {
@@ -27,7 +30,11 @@ pub fn check(config: &Config) -> Finding {
 fn run_probe(config: &Config, limit: Bytes) -> Result<String, String> {
     let gpuslice = std::env::current_exe().map_err(|error| error.to_string())?;
     let mut command = Command::new(&gpuslice);
-    command.args(["run", "--memory", &format!("{}Mi", limit.whole_mib()), "--"]).arg(&gpuslice);
+    command.args(["run", "--memory", &format!("{}Mi", limit.whole_mib())]);
+    for (key, value) in requests::required(config) {
+        command.arg(format!("--{key}={value}"));
+    }
+    command.arg("--").arg(&gpuslice);
     command.args(["doctor", "--probe", &limit.0.to_string()]).current_dir("/");
     // The operator's own shell may hide the cards, or add to the request.
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));

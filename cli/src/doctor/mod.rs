@@ -5,6 +5,7 @@ pub mod engines;
 pub mod host;
 #[allow(unsafe_code)]
 pub mod probe;
+pub mod requests;
 
 use std::fmt::{self, Display};
 use std::process::{Command, Stdio};

@@ -1,0 +1,57 @@
+//! Whether `default_request` and `max_request` leave any request that this host can grant.
+
+use std::collections::BTreeMap;
+
+use gpuslice_node::Result;
+use gpuslice_node::config::Config;
+use gpuslice_node::driver::Inventory;
+use gpuslice_node::placement::Host;
+use gpuslice_node::request::{DEFAULT_WEIGHT, Memory, PerGpu, Priority, Request};
+use gpuslice_node::units::Bytes;
+
+use super::Finding;
+
+const CHECK: &str = "requests";
+
+/// `None` if the config has neither table.
+pub fn check(config: &Config, inventory: &Inventory) -> Option<Finding> {
+    let (default, most) = (&config.default_request.request, &config.max_request.request);
+    if *default == Request::default() && *most == Request::default() {
+        return None;
+    }
+    let host = Host::new(config, inventory, &BTreeMap::new(), []);
+    let place = |request: &Request| host.place(request, &host.choice(request, None)?);
+    let least = least(config);
+    let fault = |table: &str, request: Result<Request>| {
+        let why = request.and_then(|request| place(&request)).err()?;
+        Some(Finding::from_message(CHECK, format!("{table}: {why}"), "mend the config file"))
+    };
+    let fault = fault("no request fits max_request and min_memory", least.clone())
+        .or_else(|| fault("default_request is refused", least.map(|least| default.clone().or(&least))));
+    Some(fault.unwrap_or_else(|| Finding::ok(CHECK, "default_request and max_request agree, and fit a card")))
+}
+
+/// The keys besides `memory` that a request must state to be within `max_request`, with the most that they may be.
+pub fn required(config: &Config) -> Vec<(&'static str, String)> {
+    let most = &config.max_request.request;
+    let keys = [
+        ("compute", most.compute_at(0).map(|cap| cap.to_string())),
+        ("weight", most.weight.filter(|&weight| weight < DEFAULT_WEIGHT).map(|weight| weight.to_string())),
+        ("priority", most.priority.filter(|&level| level < Priority::Normal).map(|level| level.to_string())),
+    ];
+    keys.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+/// The most memory that `max_request` allows on any card.
+pub fn most_memory(config: &Config, inventory: &Inventory) -> Option<Bytes> {
+    let usable = inventory.cards.iter().filter(|card| card.unusable.is_none());
+    config.max_request.request.memory_at(0)?.on(usable.map(|card| card.memory).max()?)
+}
+
+/// The smallest request that states all that it must.
+fn least(config: &Config) -> Result<Request> {
+    let memory = Some(PerGpu::all(Memory::Size(config.placement.min_memory)));
+    let mut request = Request { memory, ..Request::default() };
+    required(config).iter().try_for_each(|(key, value)| request.set(key, key, value))?;
+    Ok(request)
+}
