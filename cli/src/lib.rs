@@ -10,6 +10,8 @@ mod output;
 mod serve;
 mod snapshot;
 mod top;
+#[allow(unsafe_code)]
+mod utilisation;
 
 use std::process::ExitCode;
 

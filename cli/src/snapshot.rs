@@ -1,11 +1,17 @@
 //! The cards and the slices at one moment, for the commands that keep looking: `serve` and `top`.
 
-use gpuslice_node::Result;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
 use gpuslice_node::config::Config;
 use gpuslice_node::driver::{Nvml, Survey};
 use gpuslice_node::state::Store;
 use gpuslice_node::status::{self, CardStatus, GpuStatus, Observer, SliceStatus};
 use gpuslice_node::units::Bytes;
+use gpuslice_node::{Error, Result};
+
+const NVML_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// An open NVML, and the cards that it had when it was opened.
 pub struct Driver {
@@ -13,14 +19,14 @@ pub struct Driver {
     pub survey: Survey,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Snapshot {
     pub cards: Vec<Card>,
     pub slices: Vec<SliceStatus>,
 }
 
 /// A card's reservations, and the driver's own figures if it gives them.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Card {
     pub status: CardStatus,
     pub used: Option<Bytes>,
@@ -34,22 +40,78 @@ impl Driver {
     }
 
     pub fn snapshot(&self, config: &Config) -> Result<Snapshot> {
-        let (records, observer) = (Store::new(config).slices()?, Observer::new(config));
-        let mut slices: Vec<SliceStatus> = records.iter().map(|slice| observer.status(slice)).collect();
-        status::add_utilisation(&mut slices, &self.nvml);
-        let card = |status: CardStatus| {
-            let rates = self.nvml.device(status.nvml_index).and_then(|device| device.utilization_rates());
-            Card {
-                used: self.nvml.memory_used(status.nvml_index),
-                utilisation_percent: rates.ok().map(|rates| rates.gpu.into()),
-                status,
+        Ok(Snapshot::read(config, &self.survey)?.with_figures_of(&self.nvml))
+    }
+}
+
+/// Takes snapshots with NVML on a thread of its own. While that hangs or fails, they lack the driver's figures.
+pub struct Sampler {
+    survey: Survey,
+    questions: Sender<Snapshot>,
+    answers: Receiver<Result<Snapshot>>,
+    /// When the question was put that is still open.
+    asked: Option<Instant>,
+    fault: Option<Error>,
+}
+
+impl Sampler {
+    pub fn open(config: &Config) -> Result<Self> {
+        let survey = Survey::known(config)?;
+        let ((questions, asked), (answer, answers)) = (mpsc::channel::<Snapshot>(), mpsc::channel());
+        let location = survey.inventory.location.clone();
+        thread::spawn(move || {
+            let mut nvml = None;
+            for snapshot in asked {
+                let opened = nvml.take().map_or_else(|| Nvml::open(&location), Ok);
+                let _ = answer.send(opened.map(|opened| snapshot.with_figures_of(nvml.insert(opened))));
             }
-        };
-        Ok(Snapshot { cards: status::cards(config, &self.survey, &records).into_iter().map(card).collect(), slices })
+        });
+        Ok(Self { survey, questions, answers, asked: None, fault: None })
+    }
+
+    pub fn snapshot(&mut self, config: &Config) -> Result<Snapshot> {
+        let plain = Snapshot::read(config, &self.survey)?;
+        // An answer that comes late is out of date.
+        if self.asked.is_none() || self.answers.try_recv().is_ok() {
+            self.asked = Some(Instant::now());
+            let _ = self.questions.send(plain.clone());
+            if let Ok(answer) = self.answers.recv_timeout(NVML_TIMEOUT) {
+                (self.asked, self.fault) = (None, answer.as_ref().err().cloned());
+                return Ok(answer.unwrap_or(plain));
+            }
+        }
+        let seconds = self.asked.map_or(0, |asked| asked.elapsed().as_secs());
+        let fault = format!("NVML has not answered for {seconds} s; see whether nvidia-smi works");
+        self.fault = Some(Error::Unavailable(fault));
+        Ok(plain)
+    }
+
+    /// Why the last snapshot lacks the driver's figures.
+    pub fn fault(&self) -> Option<Error> {
+        self.fault.clone()
     }
 }
 
 impl Snapshot {
+    fn read(config: &Config, survey: &Survey) -> Result<Self> {
+        let (records, observer) = (Store::new(config).slices()?, Observer::new(config));
+        let cards = status::cards(config, survey, &records).into_iter();
+        Ok(Self {
+            cards: cards.map(|status| Card { status, used: None, utilisation_percent: None }).collect(),
+            slices: records.iter().map(|slice| observer.status(slice)).collect(),
+        })
+    }
+
+    fn with_figures_of(mut self, nvml: &Nvml) -> Self {
+        status::add_utilisation(&mut self.slices, nvml);
+        for card in &mut self.cards {
+            let rates = nvml.device(card.status.nvml_index).and_then(|device| device.utilization_rates());
+            card.utilisation_percent = rates.ok().map(|rates| rates.gpu.into());
+            card.used = nvml.memory_used(card.status.nvml_index);
+        }
+        self
+    }
+
     /// Each slice's part of each of its cards, with that card's position in the slice.
     pub fn parts(&self) -> impl Iterator<Item = (&SliceStatus, usize, &GpuStatus)> {
         self.slices.iter().flat_map(|slice| slice.gpus.iter().enumerate().map(move |(at, gpu)| (slice, at, gpu)))

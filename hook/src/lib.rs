@@ -54,37 +54,45 @@ pub fn main() -> ExitCode {
 fn run(root: Option<PathBuf>) -> Result<()> {
     let state: State = serde_json::from_reader(std::io::stdin().lock().take(bundle::LARGEST_CONFIG))
         .context(|| "cannot read the container's state on stdin; a runtime runs this program, as an OCI hook")?;
-    let config = Config::load()?;
+    let (config, fault) = Config::load_or_salvage();
     std::env::set_current_dir("/").context(|| "cannot leave the working directory")?;
     let bundle = state.bundle().canonicalize().unwrap_or_else(|_| state.bundle().clone());
     let container = Container { id: state.id().clone(), root, bundle };
     match (state.status(), state.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|&pid| pid > 0)) {
-        (ContainerState::Stopped, _) => admission::release(&config, &container),
-        (_, Some(pid)) => create(&config, &container, HostPid(pid))
+        (ContainerState::Stopped, _) => {
+            if let Err(error) = admission::release(&config, &container) {
+                log!(Warn, "a later command will release {}: {error}", container.id);
+            }
+            Ok(())
+        }
+        (_, Some(pid)) => create(&config, fault, &container, HostPid(pid))
             .inspect_err(|why| events::note_refused_container(&config, &container, why)),
         (_, None) => Err(Error::Host("the container's state has no pid; run the hook at createRuntime".into())),
     }
 }
 
-fn create(config: &Config, container: &Container, pid: HostPid) -> Result<()> {
+fn create(config: &Config, fault: Option<Error>, container: &Container, pid: HostPid) -> Result<()> {
     let spec = Spec::from_json(&bundle::read(&container.bundle)?)?;
     let role = || admission::role(config, &spec, Engine::HookAlone);
     let after_shim = container.root.is_some();
-    if !after_shim && role()? == Role::Bystander {
+    let own_role = (!after_shim).then(role);
+    if own_role == Some(Ok(Role::Bystander)) {
         return Ok(());
+    }
+    if let Some(error) = fault.or(own_role.and_then(Result::err)) {
+        return Err(error);
     }
 
     let init = Process::find(pid)?;
-    let inventory = Survey::any(config)?.inventory;
-    let attach = || admission::attach(config, container, &init, |slice| attachment(pid, &spec, slice, &inventory));
-    let attached = match attach()? {
+    let attach = |inventory: &Inventory| {
+        admission::attach(config, container, &init, |slice| attachment(pid, &spec, slice, inventory))
+    };
+    // Whoever reserved has checked the survey against the driver.
+    let attached = match attach(&Survey::known(config)?.inventory)? {
         Attached::Unreserved => {
             let role = role()?;
-            admission::reserve(
-                config,
-                &Applicant::new(container.clone(), &spec, &role, Engine::HookAlone, init.clone())?,
-            )?;
-            attach()?
+            let applicant = Applicant::new(container.clone(), &spec, &role, Engine::HookAlone, init.clone())?;
+            attach(&admission::reserve(config, &applicant)?.inventory)?
         }
         attached => attached,
     };

@@ -78,18 +78,40 @@ impl Default for Config {
 impl Config {
     /// Reads the file that `GPUSLICE_CONFIG` names, which must exist, or else the default file if there is one.
     pub fn load() -> Result<Self> {
-        Self::load_with(Self::parse)
+        let named = Self::named_path();
+        let path = named.as_deref().unwrap_or(DEFAULT_PATH.as_ref());
+        let describe = || format!("cannot read the config file {}", path.display());
+        let config = match std::fs::read_to_string(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Self::default(),
+            text => Self::parse(&text.context(describe)?, &std::path::absolute(path).context(describe)?)?,
+        };
+        crate::log::init(&config);
+        Ok(config)
     }
 
-    /// Reads only `runtime`, so that a fault in another key cannot keep containers from being stopped.
-    pub fn load_runtime() -> Result<Self> {
-        Self::load_with(|text, file| match text.parse::<toml_edit::DocumentMut>() {
-            Ok(mut document) => {
-                document.retain(|key, _| key == "runtime");
-                Self::parse(&document.to_string(), file)
-            }
-            Err(_) => Self::parse(text, file),
-        })
+    /// For the shim and the hook, which must go on under a faulty config. With the fault comes a stand-in. It has the
+    /// file's `runtime` and `state_dir` if their lines can be read, and tells which containers would have had a slice.
+    pub fn load_or_salvage() -> (Self, Option<Error>) {
+        let fault = match Self::load() {
+            Ok(config) => return (config, None),
+            Err(fault) => fault,
+        };
+        let path = Self::named_path().and_then(|path| std::path::absolute(path).ok()).unwrap_or(DEFAULT_PATH.into());
+        let config = Self::salvage(&String::from_utf8_lossy(&std::fs::read(&path).unwrap_or_default()), &path);
+        crate::log::init(&config);
+        (config, Some(fault))
+    }
+
+    fn salvage(text: &str, file: &Path) -> Self {
+        let lines = || text.lines().filter_map(|line| Self::parse(line, file).ok());
+        let default = Self::default();
+        Self {
+            runtime: lines().find_map(|line| line.runtime),
+            state_dir: (lines().map(|line| line.state_dir).find(|folder| *folder != default.state_dir))
+                .unwrap_or(default.state_dir),
+            // The file may have meant any container with a GPU to be limited.
+            ..Self::parse("default_request.memory = '100%'", file).expect("this is a valid config")
+        }
     }
 
     /// The file that `GPUSLICE_CONFIG` names.
@@ -100,18 +122,6 @@ impl Config {
     /// What every container with a slice gets from the host. If one is missing, none of them starts.
     pub fn given_paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.preload.iter().chain(self.mounts.iter().map(|mount| &mount.source))
-    }
-
-    fn load_with(parse: impl Fn(&str, &Path) -> Result<Self>) -> Result<Self> {
-        let named = Self::named_path();
-        let path = named.as_deref().unwrap_or(DEFAULT_PATH.as_ref());
-        let describe = || format!("cannot read the config file {}", path.display());
-        let config = match std::fs::read_to_string(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Self::default(),
-            text => parse(&text.context(describe)?, &std::path::absolute(path).context(describe)?)?,
-        };
-        crate::log::init(&config);
-        Ok(config)
     }
 
     /// Parses the text of the file at the absolute path `file`.
@@ -200,6 +210,13 @@ mod tests {
         for key in ["runtime", "state_dir", "driver_root", "log_file"] {
             assert!(parse(&format!("{key} = ''")).unwrap_err().to_string().contains(&format!("{key} is empty")));
         }
+    }
+
+    #[test]
+    fn the_runtime_and_the_state_folder_are_salvaged_from_a_file_that_does_not_parse() {
+        let config = Config::salvage("[oops\nruntime = './x' # ours\r\nguard = \nstate_dir = 's'", "/etc/c".as_ref());
+        assert_eq!((config.runtime.unwrap(), config.state_dir), ("/etc/x".into(), "/etc/s".into()));
+        assert!(config.default_request.request.asks());
     }
 
     #[test]

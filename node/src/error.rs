@@ -14,6 +14,9 @@ pub enum Error {
     /// The request would fit once other slices end.
     #[error("{0}")]
     NoRoom(String),
+    /// A lock is stuck, or the driver does not answer. That may pass by itself.
+    #[error("{0}")]
+    Unavailable(String),
     /// The host is at fault: its config, its driver or a system call.
     #[error("{0}")]
     Host(String),

@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod bundle;
+mod clock;
 pub mod config;
 pub mod driver;
 pub mod error;

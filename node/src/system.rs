@@ -1,36 +1,28 @@
-//! What the kernel says of the boot, the time and processes.
+//! What the kernel says of the boot and of processes.
 
 #![forbid(unsafe_code)]
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::{Child, ExitStatus};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
+pub use crate::clock::Moment;
+use crate::clock::hosts_ticks;
 use crate::units::HostPid;
 use crate::{Context, Error, Result};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// How many cgroups of one container are searched. A tenant can make any number.
 const MOST_CGROUPS: usize = 1024;
-
-/// Nanoseconds since the boot. Unlike an `Instant`, it can be stored, and compared between processes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Moment(pub u64);
-
-impl Moment {
-    pub const ZERO: Self = Self(0);
-
-    pub fn now() -> Self {
-        let now = clock_gettime(ClockId::Boottime);
-        Self((now.tv_sec * 1_000_000_000 + now.tv_nsec).cast_unsigned())
-    }
-}
 
 /// Empty if it cannot be read, as where `/proc` is mounted with `subset=pid`.
 pub fn boot_id() -> &'static str {
@@ -83,19 +75,63 @@ impl Process {
             return self.is_of_this_boot();
         }
         match stat(self.pid) {
-            Ok((start_ticks, running)) => running && start_ticks == self.start_ticks,
+            // Readers in different time namespaces can round a start differently, and no PID comes round in a tick.
+            Ok((start_ticks, activity)) => activity != Activity::Ended && start_ticks.abs_diff(self.start_ticks) <= 1,
             Err(error) => error.kind() != io::ErrorKind::NotFound && error.raw_os_error() != Some(nix::libc::ESRCH),
+        }
+    }
+
+    /// Becomes readable when the process ends. `None` if it has, or if the kernel gives no notice of that here.
+    pub fn pidfd(&self) -> Option<OwnedFd> {
+        let pidfd = pidfd_open(Pid::from_raw(self.pid.0.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+        (self.is_visible() && self.lives()).then_some(pidfd)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    /// Or ready to.
+    Running,
+    Asleep,
+    Stopped,
+    /// In all of its threads.
+    Ended,
+}
+
+pub fn activity(pid: HostPid) -> Option<Activity> {
+    stat(pid).ok().map(|(_, activity)| activity)
+}
+
+/// Sleeps between two tries of something that is polled, for so small a part of the wait so far that it adds little.
+pub fn pause_since(began: Instant) {
+    std::thread::sleep((began.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(10)));
+}
+
+/// `None` if the child has not ended in that time.
+pub fn wait_within(child: &mut Child, time: Duration) -> Option<ExitStatus> {
+    let began = Instant::now();
+    loop {
+        match child.try_wait() {
+            Ok(Some(status)) => return Some(status),
+            _ if began.elapsed() >= time => return None,
+            _ => pause_since(began),
         }
     }
 }
 
-/// When the process started, and whether any thread of it still runs.
-fn stat(pid: HostPid) -> io::Result<(u64, bool)> {
+/// When the process started, and what it is doing.
+fn stat(pid: HostPid) -> io::Result<(u64, Activity)> {
     let text = read(format!("/proc/{pid}/stat"))?;
     // The name before these fields is the process's own choice, and may hold anything.
     let fields: Vec<&str> = text.rsplit(')').next().unwrap_or_default().split_ascii_whitespace().take(20).collect();
     let start_ticks = fields.get(19).and_then(|ticks| ticks.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
-    Ok((start_ticks, !matches!(fields[0], "Z" | "X") || !matches!(fields[17], "0" | "1")))
+    let activity = match (fields[0], fields[17]) {
+        ("Z" | "X", "0" | "1") => Activity::Ended,
+        ("T" | "t", _) => Activity::Stopped,
+        ("R", _) => Activity::Running,
+        _ => Activity::Asleep,
+    };
+    Ok((hosts_ticks(start_ticks), activity))
 }
 
 /// The inode of the process's PID namespace.
@@ -216,7 +252,7 @@ mod tests {
     #[test]
     fn a_reused_pid_and_an_earlier_boot_are_other_processes() {
         let this = Process::this().unwrap();
-        assert!(!Process { start_ticks: this.start_ticks + 1, ..this.clone() }.lives());
+        assert!(!Process { start_ticks: this.start_ticks + 2, ..this.clone() }.lives());
         assert!(!Process { boot_id: "earlier".into(), ..this }.lives());
     }
 

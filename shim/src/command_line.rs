@@ -66,6 +66,11 @@ pub enum Verb {
     Delete {
         id: String,
     },
+    Kill {
+        id: String,
+        /// The signal is one that ends a program by default, and that engines send to stop one.
+        stops: bool,
+    },
     #[default]
     Other,
 }
@@ -87,6 +92,13 @@ impl CommandLine {
             }
         };
 
+        if verb == "kill" {
+            let mut words = rest.map(OsStr::to_string_lossy).filter(|word| !word.starts_with('-'));
+            if let Some(id) = words.next() {
+                line.verb = Verb::Kill { id: id.into(), stops: words.next().is_none_or(|signal| stops(&signal)) };
+            }
+            return line;
+        }
         let creates = verb == "create" || verb == "run" || verb == "restore";
         if !creates && verb != "delete" {
             return line;
@@ -114,6 +126,11 @@ impl CommandLine {
         }
         line
     }
+}
+
+fn stops(signal: &str) -> bool {
+    let signal = signal.to_ascii_uppercase();
+    matches!(signal.trim_start_matches("SIG"), "HUP" | "INT" | "QUIT" | "KILL" | "TERM" | "1" | "2" | "3" | "9" | "15")
 }
 
 /// crun also takes `file:PATH`, and two kinds of log that are no files.
@@ -179,6 +196,14 @@ mod tests {
     #[test]
     fn an_unknown_flag_does_not_hide_a_create() {
         assert_eq!(parse("--new value create --newer value x").verb, create("x", "."));
+    }
+
+    #[test]
+    fn a_kill_stops_a_container_unless_its_signal_is_for_something_else() {
+        let lines = [("kill x", true), ("kill --all x 9", true), ("kill x sigterm", true), ("kill -a x WINCH", false)];
+        for (line, stops) in lines {
+            assert_eq!(parse(line).verb, Verb::Kill { id: "x".into(), stops }, "{line}");
+        }
     }
 
     #[test]

@@ -5,13 +5,14 @@
 pub mod command_line;
 mod edit;
 mod gpus;
+mod next;
 
 use std::ffi::OsString;
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 
 use command_line::{CommandLine, Verb};
 use edit::Edit;
@@ -23,6 +24,7 @@ use gpuslice_node::slice::Container;
 use gpuslice_node::system::Process;
 use gpuslice_node::text::printable;
 use gpuslice_node::{Context, Error, Result, events, log, runtime};
+use next::Runtimes;
 
 /// The whole of the `gpuslice-runtime` executable.
 pub fn main() -> ExitCode {
@@ -38,56 +40,83 @@ pub fn main() -> ExitCode {
 }
 
 fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
-    let (config, is_whole) = match (Config::load(), &line.verb) {
-        (Err(_), Verb::Delete { .. } | Verb::Other) => (Config::load_runtime()?, false),
-        (config, _) => (config?, true),
+    let (config, fault) = Config::load_or_salvage();
+    let root = line.root.as_deref().map(|root| std::path::absolute(root).unwrap_or(root.into()));
+    let runtimes = Runtimes::read(&config, fault, root.as_deref());
+    let container = |id: &str, bundle: &Path| Container {
+        id: id.into(),
+        root: Some(root.clone().unwrap_or_default()),
+        bundle: bundle.into(),
     };
-    let runtime = runtime::next(&config)?;
-    let mut next = Command::new(&runtime);
-    next.args(arguments);
-    let cannot_run = || format!("cannot run {}", runtime.display());
-    let container = |id: &str, bundle: &Path| {
-        let root = line.root.as_deref().map(|root| std::path::absolute(root).unwrap_or(root.into()));
-        Container { id: id.into(), root: Some(root.unwrap_or_default()), bundle: bundle.into() }
-    };
-
     match &line.verb {
         Verb::Create { other_config: true, .. } => {
-            return Err(Error::Refused("--config is not supported; put the bundle's config in config.json".into()));
+            Err(Error::Refused("--config is not supported; put the bundle's config in config.json".into()))
         }
         Verb::Create { id, bundle, .. } => {
             let bundle = bundle.canonicalize().context(|| format!("cannot open the bundle {}", bundle.display()))?;
-            let container = container(id, &bundle);
-            let engine = if runtime::is_toolkit(&runtime) { Engine::ShimBeforeToolkit } else { Engine::Shim };
-            let reserved = prepare(&config, &container, engine)
-                .inspect_err(|why| events::note_refused_container(&config, &container, why))?;
-            let error = next.exec();
-            if reserved {
-                admission::release(&config, &container)?;
-            }
-            return Err(error).context(cannot_run);
+            create(&config, &runtimes, &container(id, &bundle), arguments)
         }
-        // crun runs no poststop hook after a failed create, so this call may be the last word of the container.
-        // Under a faulty config a later command releases the slice: this one would publish policies from defaults.
-        Verb::Delete { id } if is_whole && admission::is_recorded(&config, &container(id, "".as_ref())) => {
-            let status = next.status().context(cannot_run)?;
-            if let Err(error) = admission::reclaim(&config) {
-                log!(Warn, "{error}");
-            }
-            let code = status.code().or(status.signal().map(|signal| 128 + signal));
-            return Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from));
+        Verb::Delete { id } | Verb::Kill { id, .. } => {
+            stop(&config, &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
         }
-        Verb::Delete { .. } | Verb::Other => {}
+        Verb::Other => Err(exec(&runtimes.for_any_verb()?, arguments)),
     }
-    Err(next.exec()).context(cannot_run)
+}
+
+fn create(config: &Config, runtimes: &Runtimes, container: &Container, arguments: &[OsString]) -> Result<ExitCode> {
+    let runtime = runtimes.for_create()?;
+    let engine = if runtime::is_toolkit(&runtime) { Engine::ShimBeforeToolkit } else { Engine::Shim };
+    let reserved = prepare(config, runtimes.fault.as_ref(), container, engine)
+        .inspect_err(|why| events::note_refused_container(config, container, why))?;
+    runtimes.note(&runtime);
+    let error = exec(&runtime, arguments);
+    if reserved {
+        let _ = admission::release(config, container);
+    }
+    Err(error)
+}
+
+/// Nothing here may fail or wait because of the config, a lock or the driver.
+fn stop(
+    config: &Config,
+    runtimes: &Runtimes,
+    container: &Container,
+    verb: &Verb,
+    arguments: &[OsString],
+) -> Result<ExitCode> {
+    let runtime = runtimes.that_made(&container.id)?;
+    let mut next = Command::new(&runtime);
+    next.args(arguments);
+    if !matches!(verb, Verb::Kill { stops: false, .. }) && admission::cancel(config, container) {
+        // The runtime has not heard of a container that waits, and would say so. It may have an older one by that ID.
+        let _ = next.stderr(Stdio::null()).status();
+        return Ok(ExitCode::SUCCESS);
+    }
+    // crun runs no poststop hook after a failed create, so a delete may be the last word of the container.
+    if !matches!(verb, Verb::Delete { .. }) || !admission::is_recorded(config, container) {
+        return Err(exec(&runtime, arguments));
+    }
+    let status = next.status().context(|| format!("cannot run {}", runtime.display()))?;
+    if let Err(error) = admission::reclaim(config) {
+        log!(Warn, "a later command will release {}: {error}", container.id);
+    }
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+fn exec(runtime: &Path, arguments: &[OsString]) -> Error {
+    Error::Host(format!("cannot run {}: {}", runtime.display(), Command::new(runtime).args(arguments).exec()))
 }
 
 /// Reserves what the bundle asks for and writes it into `config.json`. Says whether it asked for anything.
-fn prepare(config: &Config, container: &Container, engine: Engine) -> Result<bool> {
+fn prepare(config: &Config, fault: Option<&Error>, container: &Container, engine: Engine) -> Result<bool> {
     let mut json = bundle::read(&container.bundle)?;
     let was_edited = edit::undo(&mut json);
     let spec = Spec::from_json(&json)?;
-    let role = admission::role(config, &spec, engine)?;
+    let role = match (admission::role(config, &spec, engine), fault) {
+        (role, Some(fault)) if role != Ok(Role::Bystander) => return Err(fault.clone()),
+        (role, _) => role?,
+    };
     if role == Role::Bystander {
         return if was_edited { edit::write(&container.bundle, &json) } else { Ok(()) }.map(|()| false);
     }

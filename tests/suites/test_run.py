@@ -6,12 +6,13 @@ import select
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from harness import BIN, TIMEOUT, WORKLOAD, GiB, eventually, oci
-from harness.common import namespace_pids
+from harness.common import namespace_pids, unique_name
 
 RUN = [BIN / "gpuslice", "run", "--memory", "1Gi", "--"]
 
@@ -110,6 +111,33 @@ def test_killing_the_command_ends_the_container_and_frees_its_name(machine):
     assert oci.leftovers(machine) == []
 
 
+def test_a_command_that_is_killed_at_any_step_of_its_start_can_be_run_again_at_once(machine):
+    run = [BIN / "gpuslice", "run", "--name", unique_name(), "--memory", "60%", "--devices", 0, "--"]
+    machine.call([*run, "true"])
+    began = time.monotonic()
+    machine.call([*run, "true"])
+    whole = time.monotonic() - began
+
+    for step in range(40):
+        first = machine.start([*run, "sleep", 600])
+        time.sleep(whole * step / 40)
+        first.process.kill()
+
+        assert machine.call([*run, "echo", "again"]).stdout == "again\n", step
+    assert (machine.json("ps"), oci.leftovers(machine)) == ([], [])
+
+
+def test_a_runtime_that_hangs_after_its_command_was_killed_does_not_keep_the_name(machine):
+    text = f'[ -e "$0.ran" ] && exec {shutil.which("runc")} "$@"; touch "$0.ran"; exec sleep 60'
+    machine.configure(runtime=oci.script(machine.folder / "next", text))
+    first = machine.run(memory="1Gi")
+    eventually((machine.folder / "next.ran").exists, "the runtime hangs")
+
+    first.process.kill()
+
+    assert machine.run(name=first.id, memory="1Gi").end() == 0
+
+
 def test_a_name_in_use_or_with_a_slash_is_refused(machine):
     first = machine.run(memory="2Gi").with_context()
 
@@ -179,4 +207,4 @@ def test_it_runs_where_the_root_cannot_be_pivoted(machine):
     )
     machine.configure(runtime=oci.script(machine.folder / "next", text))
 
-    assert machine.call([*RUN, "cat", "/etc/ld.so.preload"]).stdout.startswith("/dev/gpuslice/libgpuslice.so")
+    assert machine.call([*RUN, "cat", "/etc/ld.so.preload"]).stdout.splitlines()[0].endswith("gpuslice/libgpuslice.so")

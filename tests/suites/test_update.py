@@ -102,6 +102,8 @@ def test_each_card_of_a_slice_can_get_its_own_limits(machine):
     changed = machine.json("update", tenant.id, "--memory", "3Gi,25%", "--compute", "100,40")
     assert limits(machine, tenant) == [(3 * GiB, None), (6 * GiB, 40)]
     assert changed["gpus"][1]["memory_limit_bytes"] == 6 * GiB
+    seen = {device["uuid"]: device["total"] for device in tenant.spawn().do("devices")["devices"]}
+    assert seen == {machine.cards[0].uuid: 3 * GiB, machine.cards[1].uuid: 6 * GiB}
 
 
 @pytest.mark.parametrize("change", [("--weight", 400), ("--priority", "high")])

@@ -6,6 +6,7 @@ use gpuslice_node::config::Config;
 use gpuslice_node::driver::Survey;
 use gpuslice_node::state::Store;
 use gpuslice_node::status::{self, CardStatus};
+use gpuslice_node::{admission, log};
 
 use crate::output;
 
@@ -18,7 +19,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
-    let cards = status::cards(&config, &Survey::fresh(&config)?, &Store::new(&config).slices()?);
+    let survey = Survey::fresh(&config)?;
+    if let Err(error) = admission::follow(&config, &survey) {
+        log!(Warn, "slices with no memory limit keep their last allowance: {error}");
+    }
+    let cards = status::cards(&config, &survey, &Store::new(&config).slices()?);
     if args.json {
         output::json(&cards)?;
     } else {

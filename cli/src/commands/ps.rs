@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use gpuslice_node::config::Config;
-use gpuslice_node::driver::{Nvml, Survey};
 use gpuslice_node::state::Store;
 use gpuslice_node::status::{self, GpuStatus, Observer, SliceStatus};
 
 use crate::output::{self, or_dash};
+use crate::utilisation;
 
 /// How many processes a row names.
 const MOST_PIDS: usize = 4;
@@ -36,10 +36,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// The slices are still worth showing when the driver does not answer.
 pub(super) fn add_utilisation(config: &Config, slices: &mut [SliceStatus]) {
-    if status::lacks_utilisation(slices)
-        && let Ok(nvml) = Survey::any(config).and_then(|survey| Nvml::open(&survey.inventory.location))
-    {
-        status::add_utilisation(slices, &nvml);
+    if status::lacks_utilisation(slices) {
+        utilisation::add(config, slices);
     }
 }
 

@@ -19,6 +19,7 @@ use nix::unistd::Pid;
 
 use super::bundle::Bundle;
 use super::complaint::Workarounds;
+use super::name::Name;
 use super::signals::Passed;
 use super::{NOT_STARTED, init, shell_status};
 
@@ -34,6 +35,7 @@ pub enum Outcome {
 pub struct Launch<'a> {
     pub bundle: &'a Bundle,
     pub id: &'a str,
+    pub name: &'a Name,
     pub terminal: bool,
     pub workarounds: Workarounds,
 }
@@ -120,12 +122,14 @@ impl Launch<'_> {
         let copies = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd(), socket.as_fd()].map(|file| fcntl(file, above(16)));
         let copies = copies.into_iter().collect::<nix::Result<Vec<RawFd>>>()?;
         let (sources, cgroup_options) = (copies.clone(), self.workarounds.own_cgroup_mount.then(cgroup_options));
+        let name = self.name.clone();
         let prepare = move || {
             SigSet::empty().thread_set_mask()?;
             for (source, target) in sources.iter().zip(init::DESCRIPTORS) {
                 // SAFETY: what had the number `target` is of no use to the child, which is about to exec.
                 Errno::result(unsafe { libc::dup2(source.as_raw_fd(), target) })?;
             }
+            name.hold()?;
             if let Some(options) = &cgroup_options {
                 // If this fails, the runtime complains again and the next workaround is tried.
                 let _ = mount_cgroups(options);

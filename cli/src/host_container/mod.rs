@@ -10,6 +10,7 @@ mod complaint;
 pub mod init;
 #[allow(unsafe_code)]
 mod launch;
+mod name;
 mod signals;
 
 use std::io::{self, IsTerminal};
@@ -27,6 +28,7 @@ use gpuslice_node::{admission, log};
 use bundle::Bundle;
 use complaint::Workarounds;
 use launch::{Launch, Outcome};
+use name::Name;
 
 /// The exit status when the container did not start, as in `docker run`.
 pub const NOT_STARTED: u8 = 125;
@@ -40,12 +42,13 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
         bail!("--name {}: write up to 128 letters, digits and _.+-, starting with a letter or a digit", excerpt(&id));
     }
     let terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+    let name = Name::take_over(config, &id)?;
     let signals = signals::catch(&signals::PASSED_ON)?;
 
     let mut workarounds = Workarounds::default();
     loop {
         let bundle = Bundle::create(config, &id, annotations, command, terminal, workarounds)?;
-        let outcome = Launch { bundle: &bundle, id: &id, terminal, workarounds }.run(&signals);
+        let outcome = Launch { bundle: &bundle, id: &id, name: &name, terminal, workarounds }.run(&signals);
         drop(bundle);
         match outcome? {
             Outcome::Ended(status) => return Ok(status.into()),
@@ -60,7 +63,7 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
                 }
                 log!(Info, "trying again with {workarounds:?}, after: {}", complaint.trim());
                 if workarounds.no_cgroup && config.guard == Action::Kill {
-                    log!(Warn, "no cgroup can be made here, so the guard can report this slice but not kill in it");
+                    log!(Info, "no cgroup can be made here, so the guard can report this slice but not kill in it");
                 }
             }
         }

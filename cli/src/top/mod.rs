@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use gpuslice_node::Error;
 use gpuslice_node::config::Config;
 use gpuslice_node::events::{self, Cursor};
 use gpuslice_node::state::Store;
@@ -18,10 +19,11 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use view::View;
 
-use crate::snapshot::Driver;
+use crate::snapshot::Sampler;
 
 enum Message {
-    Sample(gpuslice_node::Result<Sample>),
+    /// With the reason, if it lacks the driver's figures.
+    Sample(gpuslice_node::Result<(Sample, Option<Error>)>),
     Terminal(Event),
     Quit,
 }
@@ -38,7 +40,9 @@ pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
 
     // A fault at the start is an ordinary error, on the ordinary screen.
     let Message::Sample(first) = messages.recv()? else { return Ok(()) };
-    let model = Model::new(first?);
+    let (first, fault) = first?;
+    let mut model = Model::new(first);
+    model.fault = fault.map(lacking);
     let mut terminal = ratatui::try_init().context("cannot set the terminal up")?;
     thread::spawn(move || {
         while event::read().is_ok_and(|event| keys.send(Message::Terminal(event)).is_ok()) {}
@@ -53,14 +57,15 @@ pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
 }
 
 fn keep_sampling(config: &Config, interval: Duration, sender: &Sender<Message>) {
-    let driver = match Driver::open(config) {
-        Ok(driver) => driver,
+    let mut sampler = match Sampler::open(config) {
+        Ok(sampler) => sampler,
         Err(error) => return drop(sender.send(Message::Sample(Err(error)))),
     };
     let (store, mut cursor) = (Store::new(config), Cursor::default());
     let mut sample = || {
         events::note_refusals(store, &store.slices()?);
-        Ok(Sample { snapshot: driver.snapshot(config)?, events: cursor.read(config)?.events, taken: Instant::now() })
+        let (snapshot, events) = (sampler.snapshot(config)?, cursor.read(config)?.events);
+        Ok((Sample { snapshot, events, taken: Instant::now() }, sampler.fault()))
     };
     while sender.send(Message::Sample(sample())).is_ok() {
         thread::sleep(interval);
@@ -72,14 +77,21 @@ fn show(terminal: &mut DefaultTerminal, mut model: Model, messages: &Receiver<Me
     loop {
         terminal.draw(|frame| view.draw(frame, &model))?;
         match messages.recv()? {
-            Message::Sample(Ok(sample)) => model.add(sample),
-            Message::Sample(Err(error)) => model.fault = Some(error.to_string()),
+            Message::Sample(Ok((sample, fault))) => {
+                model.add(sample);
+                model.fault = fault.map(lacking);
+            }
+            Message::Sample(Err(error)) => model.fault = Some(format!("these figures are old: {error}")),
             Message::Terminal(Event::Key(key)) if quits(key) => return Ok(()),
             Message::Terminal(Event::Key(key)) => view.press(key.code),
             Message::Terminal(_) => {}
             Message::Quit => return Ok(()),
         }
     }
+}
+
+fn lacking(fault: Error) -> String {
+    format!("some figures are missing: {fault}")
 }
 
 fn quits(key: KeyEvent) -> bool {

@@ -38,7 +38,7 @@ type Subject = (Uuid, Option<String>);
 pub struct Model {
     pub snapshot: Snapshot,
     pub events: Vec<Event>,
-    /// Why the last sample failed.
+    /// What is wrong with the figures.
     pub fault: Option<String>,
     histories: HashMap<Subject, History>,
 }

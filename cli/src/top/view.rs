@@ -75,7 +75,7 @@ impl View {
 
     fn footer(&self, model: &Model, rows: usize) -> Line<'static> {
         if let Some(fault) = &model.fault {
-            return printable(&format!("these figures are old: {fault}")).red().into();
+            return printable(fault).red().into();
         }
         let slices = match model.snapshot.slices.len() {
             0 => "no slices".into(),

@@ -2,119 +2,28 @@
 
 #![forbid(unsafe_code)]
 
-pub mod commit;
+mod commit;
 mod plan;
+mod reserve;
 mod role;
 mod update;
+mod wait;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use commit::follow;
 pub use plan::Applicant;
+pub use reserve::{Reservation, reserve};
 pub use role::role;
 pub use update::{Updated, update};
 
-use crate::bundle::Role;
 use crate::config::Config;
-use crate::driver::{Inventory, Survey};
-use crate::events::{Event, Kind};
+use crate::driver::Survey;
 use crate::placement::Host;
-use crate::slice::{self, Attachment, Container, Member, Slice};
-use crate::state::queue::{self, Ticket};
-use crate::state::{Store, Transaction, ledger};
+use crate::slice::{Attachment, Container, Member, Slice};
+use crate::state::{Store, ledger, queue};
 use crate::system::{Moment, Process};
-use crate::text::excerpt;
-use crate::{Error, Result, log};
-
-/// How often a waiting request looks for room, and how often it asks the driver again.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-const SURVEY_EVERY_NS: u64 = 2_000_000_000;
-
-pub struct Reservation {
-    pub inventory: Inventory,
-    /// One for a tenant; any number for a sandbox.
-    pub slices: Vec<Slice>,
-}
-
-/// Finds or makes each slice that the container needs, or none. Under `wait` it blocks until there is room.
-pub fn reserve(config: &Config, applicant: &Applicant) -> Result<Reservation> {
-    let wait = applicant.role.demands().iter().filter_map(|demand| demand.request.wait).max();
-    let started = Instant::now();
-    let mut survey = Survey::any(config)?;
-    let mut ticket = None;
-    loop {
-        let fresh = survey.taken >= applicant.arrived;
-        let may_wait = wait.is_some_and(|wait| started.elapsed() < wait);
-        let outcome = Store::new(config).transact(|transaction| {
-            let outcome = attempt(transaction, applicant, &survey, wait.is_none());
-            if let Err(Error::NoRoom(why)) = &outcome
-                && fresh
-                && may_wait
-                && ticket.is_none()
-            {
-                log!(Warn, "{} waits: {why}", applicant.container.id);
-                let cards = plan::usable_cards(config, applicant, &survey.inventory);
-                ticket = Some(Ticket::take(transaction, applicant.arrived, cards)?);
-            }
-            outcome
-        });
-        match outcome {
-            Ok(Attempt::Placed(slices)) => return Ok(Reservation { inventory: survey.inventory, slices }),
-            Ok(Attempt::NeedsSurveySince(moment)) => survey = Survey::since(config, moment)?,
-            // Nothing is refused on old figures.
-            Err(Error::NoRoom(_) | Error::Refused(_)) if !fresh => survey = Survey::since(config, applicant.arrived)?,
-            Err(Error::NoRoom(_)) if may_wait => {
-                std::thread::sleep(LOOK_EVERY);
-                survey = Survey::since(config, Moment(Moment::now().0.saturating_sub(SURVEY_EVERY_NS)))?;
-            }
-            Err(Error::NoRoom(why)) => return Err(no_room(&why, wait)),
-            Err(error) => return Err(error),
-        }
-    }
-}
-
-enum Attempt {
-    Placed(Vec<Slice>),
-    NeedsSurveySince(Moment),
-}
-
-fn attempt(transaction: &mut Transaction, applicant: &Applicant, survey: &Survey, may_hurry: bool) -> Result<Attempt> {
-    let config = transaction.store.config;
-    if !config.allow_unchecked_driver {
-        survey.inventory.check_driver()?;
-    }
-    let mut members = transaction.slices().iter().flat_map(|slice| &slice.members);
-    if members.any(|member| member.container.is(&applicant.container) && member.container.root.is_some()) {
-        let id = excerpt(&applicant.container.id);
-        return Err(Error::Refused(format!(
-            "a container with the ID {id} already exists; delete it, or use another ID"
-        )));
-    }
-    let awaited = queue::awaited_before(transaction, applicant.arrived)?;
-    let mut plan = plan::plan(config, applicant, survey, transaction.slices(), &awaited)?;
-    let needed = applicant.arrived.max(slice::last_shrink(transaction.slices()));
-    if plan.needs_new_survey() && survey.taken < needed {
-        // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works.
-        let alone = matches!(applicant.role, Role::Tenant(demand) if demand.pod.is_none());
-        if !plan.can_be_provisional() || !may_hurry || !alone || needed > applicant.arrived {
-            return Ok(Attempt::NeedsSurveySince(needed));
-        }
-        plan.slices.iter_mut().for_each(|slice| slice.provisional = true);
-        Survey::start(config);
-    }
-    for slice in &plan.slices {
-        let is_news = !transaction.slices().iter().any(|old| old.key == slice.key && old.gpus == slice.gpus);
-        if let Err(error) = transaction.save(slice.clone()) {
-            transaction.drop_members(|member| member.holder == applicant.holder);
-            return Err(error);
-        }
-        log!(Info, "placed {}: {}", slice.id, slice.summary());
-        if is_news {
-            Event::of(slice, Kind::Placed, &slice.summary()).record(config);
-        }
-    }
-    Ok(Attempt::Placed(plan.slices))
-}
+use crate::{Error, Result};
 
 fn no_room(why: &str, waited: Option<Duration>) -> Error {
     Error::NoRoom(match waited {
@@ -228,7 +137,7 @@ pub fn release(config: &Config, container: &Container) -> Result<()> {
     if store.is_empty() {
         return Ok(());
     }
-    store.transact(|transaction| {
+    store.tidy(|transaction| {
         // The transaction has dropped the dead. What is left to drop is a reservation that a runtime still holds.
         transaction.drop_members(|member| member.container.is(container) && member.attached.is_none());
         Ok(())
@@ -237,5 +146,10 @@ pub fn release(config: &Config, container: &Container) -> Result<()> {
 
 /// Releases the slices whose containers are gone, and the tickets of requests that were killed while they waited.
 pub fn reclaim(config: &Config) -> Result<()> {
-    Store::new(config).transact(|transaction| queue::awaited_before(transaction, Moment::ZERO).map(drop))
+    Store::new(config).tidy(|transaction| queue::waiting_before(transaction, Moment::ZERO).map(drop))
+}
+
+/// Ends the container's wait for room, and says whether it was waiting.
+pub fn cancel(config: &Config, container: &Container) -> bool {
+    queue::cancel(Store::new(config), container)
 }

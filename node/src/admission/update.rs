@@ -1,5 +1,6 @@
 //! Changes a running slice.
 
+use super::commit;
 use crate::config::Config;
 use crate::driver::Survey;
 use crate::events::{self, Event, Kind};
@@ -23,16 +24,29 @@ pub fn update(config: &Config, name: &str, change: &Request) -> Result<Updated> 
         return Err(Error::Refused("only memory, compute, weight and priority can change in a running slice".into()));
     }
     let arrived = Moment::now();
+    // Only growth depends on the driver's figures, so any other change works while NVML does not.
+    let mut survey = Survey::known(config)?;
     loop {
-        let survey = if change.memory.is_some() { Survey::fresh(config) } else { Survey::any(config) }?;
+        let mut needed = arrived;
         let updated = Store::new(config).transact(|transaction| {
-            let is_outdated = change.memory.is_some() && survey.taken < slice::last_shrink(transaction.slices());
+            needed = needed.max(slice::last_shrink(transaction.slices()));
+            let is_outdated = survey.taken < needed && may_grow(transaction, name, change, &survey)?;
             (!is_outdated).then(|| apply(transaction, name, change, &survey, arrived)).transpose()
         })?;
-        if let Some(updated) = updated {
-            return Ok(updated);
+        match updated {
+            Some(updated) => return Ok(updated),
+            None => survey = Survey::since(config, needed)?,
         }
     }
+}
+
+/// Whether the change asks for more memory on some card than the slice has reserved there.
+fn may_grow(transaction: &Transaction, name: &str, change: &Request, survey: &Survey) -> Result<bool> {
+    let slice = state::find(transaction.slices(), name)?;
+    Ok(slice.gpus.iter().enumerate().any(|(position, gpu)| {
+        let Ok(card) = survey.inventory.card(gpu.uuid) else { return true };
+        change.memory_at(position).and_then(|memory| memory.on(card.memory)) > gpu.memory
+    }))
 }
 
 fn apply(
@@ -44,6 +58,7 @@ fn apply(
 ) -> Result<Updated> {
     let config = transaction.store.config;
     let before = state::find(transaction.slices(), name)?.clone();
+    let survey = &commit::with_ledgers(transaction, &with_later_shrinks(transaction.slices(), survey));
     let host = Host::new(config, &survey.inventory, &survey.outside, transaction.slices())
         .with_queue(&queue::awaited_before(transaction, arrived)?);
     let used = state::ledger::Reader::new(transaction.store).usage(&before).unwrap_or_default();
@@ -51,17 +66,26 @@ fn apply(
         .inspect_err(|why| Event::of(&before, Kind::Refused, &format!("update: {why}")).record(config))?;
     // Refusals so far were under the old limit, and their event comes first.
     events::note_refusals(transaction.store, [&before]);
-    transaction.save(after.clone())?;
-    if let Err(error) = transaction.publish() {
-        // The record must not give away room that the policy still lets the slice take.
-        transaction.save(before)?;
-        return Err(error);
-    }
+    commit::save(transaction, survey, std::slice::from_ref(&after))?;
     if let Some(changes) = after.changes_since(&before) {
         Event::of(&after, Kind::Changed, &changes).record(config);
         log!(Info, "changed {}: {}", after.id, after.summary());
     }
     Ok(Updated { before, after })
+}
+
+/// A survey from before a shrink lacks what that slice keeps above its limit. The records of slices with no memory
+/// limit have it, and must not lose it to this change.
+fn with_later_shrinks(slices: &[Slice], survey: &Survey) -> Survey {
+    let mut survey = survey.clone();
+    if survey.taken < slice::last_shrink(slices) {
+        let parts = slices.iter().flat_map(|slice| slice.gpus.iter().zip(&slice.capacities));
+        for (gpu, capacity) in parts.filter(|(gpu, _)| gpu.memory.is_none()) {
+            let recorded = capacity.unmanaged + survey.borrowed.get(&gpu.uuid).copied().unwrap_or_default();
+            survey.outside.insert(gpu.uuid, survey.outside_on(gpu.uuid).max(recorded));
+        }
+    }
+    survey
 }
 
 fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: &[Bytes]) -> Result<Slice> {
@@ -72,6 +96,11 @@ fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: 
     let mut after = slice.clone();
     after.earlier_memory.resize(slice.gpus.len(), Bytes(0));
     for (position, gpu) in after.gpus.iter_mut().enumerate() {
+        if change.memory.is_none() {
+            // Its memory was admitted once, under rules that may have been others.
+            gpu.compute = request.compute_at(position);
+            continue;
+        }
         let room = host.room(gpu.uuid)?;
         let part = host.part(&request, position, room.card)?;
         let earlier = &mut after.earlier_memory[position];

@@ -6,16 +6,18 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::sys::stat::{Mode, SFlag, major, makedev, minor, mknod};
 
 use super::files::Location;
 use super::inventory::Card;
-use crate::{Error, Result};
+use crate::{Error, Result, log, system};
 
 const CONTROL: &str = "nvidiactl";
 const UVM: &str = "nvidia-uvm";
 const UVM_TOOLS: &str = "nvidia-uvm-tools";
+const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeviceNode {
@@ -61,7 +63,13 @@ fn find(location: &Location, name: &str) -> Option<DeviceNode> {
 /// The caller reports a failure, as a missing node.
 fn make_uvm(location: &Location) {
     if let Some(modprobe) = location.program("nvidia-modprobe") {
-        let _ = Command::new(modprobe).args(["-u", "-c", "0"]).env_clear().stdout(Stdio::null()).status();
+        let mut command = Command::new(&modprobe);
+        if let Ok(mut child) = command.args(["-u", "-c", "0"]).env_clear().stdout(Stdio::null()).spawn()
+            && system::wait_within(&mut child, MODPROBE_TIMEOUT).is_none()
+        {
+            log!(Warn, "{} has not ended in {MODPROBE_TIMEOUT:?}", modprobe.display());
+            let _ = child.kill();
+        }
     }
     let devices = fs::read_to_string("/proc/devices").unwrap_or_default();
     let number = devices.lines().find_map(|line| line.strip_suffix(UVM)?.trim().parse().ok());

@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use nvml_wrapper::Device;
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
 use super::files::{Location, NVML};
@@ -25,6 +26,13 @@ impl Nvml {
     pub fn open(location: &Location) -> Result<Self> {
         let library = location.library(NVML)?;
         let nvml = nvml_wrapper::Nvml::builder().lib_path(library.as_os_str()).init();
+        if matches!(nvml, Err(NvmlError::LibRmVersionMismatch)) {
+            return Err(Error::Host(format!(
+                "NVML ({}) does not match the kernel's module, as after an upgrade of the driver; reboot, or load the \
+                 module anew",
+                library.display()
+            )));
+        }
         nvml.map(Self).context(|| format!("NVML ({}) does not start; see whether nvidia-smi works", library.display()))
     }
 
@@ -50,7 +58,9 @@ impl Nvml {
         let cards = (0..count).map(NvmlIndex).filter_map(|index| {
             self.card(index).inspect_err(|error| crate::log!(Info, "GPU {index} is left out: {error}")).ok()
         });
-        Ok(cards.collect())
+        let cards = cards.collect();
+        // If NVML as a whole has begun to fail meanwhile, the cards are not to blame.
+        self.0.device_count().map(|_| cards).context(|| "NVML does not count the GPUs")
     }
 
     fn card(&self, index: NvmlIndex) -> Result<Card, NvmlError> {
@@ -81,6 +91,17 @@ impl Nvml {
     /// What programs hold on the card, without what the driver keeps for itself.
     pub fn memory_used(&self, index: NvmlIndex) -> Option<Bytes> {
         self.device(index).and_then(|device| device.memory_info()).map(|memory| Bytes(memory.used)).ok()
+    }
+
+    /// What the driver lists for each process. Empty if it does not say.
+    pub fn memory_by_process(&self, index: NvmlIndex) -> HashMap<HostPid, Bytes> {
+        let (Ok(()), Ok(device)) = (self.check_process_list(), self.device(index)) else { return HashMap::new() };
+        let lists = [device.running_compute_processes(), device.running_graphics_processes()];
+        let figures = lists.into_iter().flatten().flatten().filter_map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some((HostPid(process.pid), Bytes(bytes))),
+            UsedGpuMemory::Unavailable => None,
+        });
+        figures.collect()
     }
 
     /// Each process's percentage of the card's time over the last seconds. `None` if the driver does not say.

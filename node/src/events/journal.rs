@@ -13,21 +13,26 @@ use serde::Deserialize;
 use super::{Event, VERSION};
 use crate::config::Config;
 use crate::state::disk;
-use crate::{Context, Result};
+use crate::state::lock::Timeouts;
+use crate::{Context, Error, Result};
 
 const FILE_BYTES: u64 = 1 << 20;
 const FILES: usize = 4;
 
-/// The right to add events, which one process has at a time.
+/// The right to add events, which one process has at a time unless the lock is stuck. Appending is safe without it: at
+/// worst a refusal is reported twice, or a follower misses a line at the change of files.
 pub(super) struct Writer {
     folder: PathBuf,
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl Writer {
     pub fn lock(config: &Config) -> Result<Self> {
         let folder = folder(config);
-        Ok(Self { _lock: disk::lock(&folder)?, folder })
+        match disk::lock_within(&folder, Timeouts::BRIEF) {
+            Err(Error::Unavailable(_)) => Ok(Self { _lock: None, folder }),
+            lock => Ok(Self { _lock: Some(lock?), folder }),
+        }
     }
 
     pub fn append(&self, event: &Event) -> Result<()> {

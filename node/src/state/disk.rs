@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{FlockOperation, flock};
 use serde::Serialize;
 
+use super::lock::{Timeouts, Wait};
 use crate::{Context, Error, Result};
 
 /// Only root may enter: whoever can open a folder can lock it, and hold up every container's start.
@@ -16,12 +17,14 @@ pub fn make_folder(path: &Path) -> Result<()> {
 }
 
 /// Makes the folder if it is missing, and locks it until the file is closed or its holder dies.
+/// If the lock is stuck, the error names its holder.
 pub fn lock(folder: &Path) -> Result<File> {
+    lock_within(folder, Timeouts::NEEDED)
+}
+
+pub fn lock_within(folder: &Path, timeouts: Timeouts) -> Result<File> {
     make_folder(folder)?;
-    let file = File::open(folder).map_err(|error| failure("open", folder, &error))?;
-    rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))
-        .context(|| format!("cannot lock {}", folder.display()))?;
-    Ok(file)
+    Wait::new(folder, timeouts)?.finish()
 }
 
 /// Locks a file or folder that exists, unless somebody else has.

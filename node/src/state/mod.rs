@@ -21,17 +21,20 @@ mod budget;
 pub mod disk;
 mod find;
 pub mod ledger;
+pub mod lock;
 mod policy;
 pub(crate) mod queue;
 #[cfg(test)]
 mod tests;
 mod transaction;
+pub(crate) mod watch;
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 pub use find::find;
+use lock::{Timeouts, Wait};
 pub use transaction::Transaction;
 
 use crate::config::Config;
@@ -77,6 +80,22 @@ impl<'a> Store<'a> {
     /// policy that it affects is published.
     pub fn transact<T>(self, change: impl FnOnce(&mut Transaction) -> Result<T>) -> Result<T> {
         Transaction::run(self, disk::lock(&self.config.state_dir)?, change)
+    }
+
+    /// Like [`Self::transact`], for the end of a container, which a lock must not hold up. If it gives up, nothing is
+    /// lost: no reader counts a container that has ended, and the next transaction releases it.
+    pub fn tidy(self, change: impl FnOnce(&mut Transaction) -> Result<()>) -> Result<()> {
+        Transaction::run(self, disk::lock_within(&self.config.state_dir, Timeouts::BRIEF)?, change)
+    }
+
+    /// Fails, after some seconds, if one of the locks is stuck. The error names its holder.
+    pub fn check_locks(self) -> Result<()> {
+        let state = &self.config.state_dir;
+        for folder in [state.clone(), state.join("events"), state.join("lib"), state.join("run/bundles")] {
+            // Nobody holds the lock of a folder that is not there.
+            Wait::new(&folder, Timeouts::NEEDED).ok().map(Wait::finish).transpose()?;
+        }
+        crate::driver::check_lock(self.config)
     }
 
     /// Whether there is anything at all to release.

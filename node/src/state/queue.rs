@@ -1,25 +1,31 @@
-//! The requests that wait for room. A ticket counts while its owner holds a lock on it, so a killed one blocks nobody.
-//! A waiting request holds no reservation, so two can never wait for each other.
+//! The requests that wait for room. A ticket counts while its owner holds a lock on it and its time is not up, so a
+//! killed or stopped one blocks nobody for good. A waiting request holds no reservation, so two can never wait for each
+//! other.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Transaction, disk};
-use crate::system::{Moment, random_key};
+use super::{Store, Transaction, disk};
+use crate::slice::Container;
+use crate::system::{Moment, Process, random_key};
 use crate::units::Uuid;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
 
+/// The first release's tickets have none of the optional fields.
 #[derive(Serialize, Deserialize)]
-struct Waiter {
+pub struct Waiter {
     version: u32,
     arrived: Moment,
     /// The cards that could take the request.
-    cards: Vec<Uuid>,
+    pub cards: Vec<Uuid>,
+    pub deadline: Option<Moment>,
+    container: Option<Container>,
+    pub process: Option<Process>,
 }
 
 /// A place in the queue, kept until this is dropped.
@@ -29,12 +35,22 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub fn take(transaction: &Transaction, arrived: Moment, cards: Vec<Uuid>) -> Result<Self> {
-        disk::make_folder(&folder(transaction))?;
-        let path = folder(transaction).join(random_key());
-        disk::write_json(&path, &Waiter { version: VERSION, arrived, cards })?;
+    pub fn take(
+        transaction: &Transaction,
+        container: &Container,
+        (arrived, deadline): (Moment, Moment),
+        cards: Vec<Uuid>,
+    ) -> Result<Self> {
+        disk::make_folder(&folder(transaction.store))?;
+        let path = folder(transaction.store).join(random_key());
+        let (deadline, container, process) = (Some(deadline), Some(container.clone()), Some(Process::this()?));
+        disk::write_json(&path, &Waiter { version: VERSION, arrived, cards, deadline, container, process })?;
         let lock = disk::try_lock(&path).ok_or_else(|| Error::Host(format!("cannot lock {}", path.display())))?;
         Ok(Self { path, _lock: lock })
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        !self.path.exists()
     }
 }
 
@@ -44,20 +60,40 @@ impl Drop for Ticket {
     }
 }
 
-/// The cards that requests which arrived before `moment` wait for. It removes the tickets of the dead.
-pub fn awaited_before(transaction: &Transaction, moment: Moment) -> Result<BTreeSet<Uuid>> {
-    let mut cards = BTreeSet::new();
-    for path in disk::list(&folder(transaction))? {
-        if disk::try_lock(&path).is_some() {
+/// The requests that arrived before `moment` and still wait. It removes the tickets of the dead and the overdue.
+pub fn waiting_before(transaction: &Transaction, moment: Moment) -> Result<Vec<Waiter>> {
+    let mut waiters = Vec::new();
+    for path in disk::list(&folder(transaction.store))? {
+        let waiter = read(&path);
+        let is_overdue = waiter.as_ref().and_then(|waiter| waiter.deadline).is_some_and(|end| end <= Moment::now());
+        if is_overdue || disk::try_lock(&path).is_some() {
             let _ = fs::remove_file(path);
             continue;
         }
-        let waiter = fs::read(path).ok().and_then(|bytes| serde_json::from_slice::<Waiter>(&bytes).ok());
-        cards.extend(waiter.into_iter().filter(|waiter| waiter.arrived < moment).flat_map(|waiter| waiter.cards));
+        waiters.extend(waiter.filter(|waiter| waiter.arrived < moment));
     }
-    Ok(cards)
+    Ok(waiters)
 }
 
-fn folder(transaction: &Transaction) -> PathBuf {
-    transaction.store.config.state_dir.join("queue")
+/// The cards that requests which arrived before `moment` wait for.
+pub fn awaited_before(transaction: &Transaction, moment: Moment) -> Result<BTreeSet<Uuid>> {
+    Ok(waiting_before(transaction, moment)?.into_iter().flat_map(|waiter| waiter.cards).collect())
+}
+
+/// Takes the container's request out of the queue, and says whether it was waiting. It needs no lock.
+pub fn cancel(store: Store, container: &Container) -> bool {
+    let mut was_waiting = false;
+    for path in disk::list(&folder(store)).unwrap_or_default() {
+        let Some(Waiter { container: Some(theirs), process: Some(process), .. }) = read(&path) else { continue };
+        was_waiting |= theirs.is(container) && fs::remove_file(path).is_ok() && process.lives();
+    }
+    was_waiting
+}
+
+fn read(path: &Path) -> Option<Waiter> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+pub(super) fn folder(store: Store) -> PathBuf {
+    store.config.state_dir.join("queue")
 }

@@ -1,5 +1,6 @@
 //! The stand-in `libnvidia-ml.so.1`.
 
+mod cues;
 mod devices;
 mod processes;
 
@@ -17,6 +18,7 @@ mod error {
     pub const INSUFFICIENT_SIZE: u32 = 7;
     pub const DRIVER_NOT_LOADED: u32 = 9;
     pub const LIBRARY_NOT_FOUND: u32 = 12;
+    pub const LIB_RM_VERSION_MISMATCH: u32 = 18;
     pub const ARGUMENT_VERSION_MISMATCH: u32 = 25;
     pub const UNKNOWN: u32 = 999;
 }
@@ -36,6 +38,7 @@ fn session() -> MutexGuard<'static, Option<Session>> {
 }
 
 fn with_session<T>(action: impl FnOnce(&Session) -> Result<T, u32>) -> Result<T, u32> {
+    cues::before_a_call()?;
     action(session().as_ref().ok_or(error::UNINITIALIZED)?)
 }
 
@@ -54,6 +57,7 @@ fn start() -> Result<Session, u32> {
 }
 
 fn init() -> Result<(), u32> {
+    cues::before_a_start()?;
     match &mut *session() {
         Some(session) => session.users += 1,
         none => *none = Some(start()?),
@@ -98,6 +102,7 @@ extern "C" fn nvmlErrorString(code: u32) -> *const std::ffi::c_char {
         error::INSUFFICIENT_SIZE => c"Insufficient Size",
         error::DRIVER_NOT_LOADED => c"Driver Not Loaded",
         error::LIBRARY_NOT_FOUND => c"NVML Shared Library Not Found",
+        error::LIB_RM_VERSION_MISMATCH => c"Driver/library version mismatch",
         _ => c"Unknown Error",
     };
     text.as_ptr()

@@ -1,0 +1,181 @@
+//! How much of each card is in use beyond what its slices use within their limits.
+//!
+//! That is the card's figure less the ledgers', but the two cannot be read at one moment. While tenants allocate and
+//! free, the difference errs either way. So it is read until it agrees with NVML's list of the processes that are in
+//! no slice, which no tenant disturbs. That list alone would miss managed memory, and count shared memory twice.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::{Card, Nvml};
+use crate::config::Config;
+use crate::processes::Processes;
+use crate::slice::Slice;
+use crate::state::{Store, ledger};
+use crate::units::{Bytes, Uuid};
+use crate::{Error, Result};
+
+/// What an idle card shows as used, and what each process costs it beyond its own allocations, is less than this.
+const OVERHEAD: Bytes = Bytes::mib(16);
+/// So many equal readings in a row show that nothing moves.
+const STEADY_READINGS: usize = 8;
+const MAX_READINGS: usize = 64;
+/// For each card. A tenant can make its ledger slow to read.
+const MAX_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Outside {
+    pub all: BTreeMap<Uuid, Bytes>,
+    /// The part that slices with no memory limit hold, by their ledgers.
+    pub borrowed: BTreeMap<Uuid, Bytes>,
+}
+
+pub fn read(config: &Config, nvml: &Nvml, cards: &[Card]) -> Result<Outside> {
+    let (mut outside, mut busy) = (Outside::default(), Vec::new());
+    for card in cards.iter().filter(|card| card.unusable.is_none()) {
+        if used(nvml, card)? > OVERHEAD {
+            busy.push(card);
+        }
+    }
+    if busy.is_empty() {
+        return Ok(outside);
+    }
+    let store = Store::new(config);
+    let (slices, ledgers) = (store.slices()?, ledger::Reader::new(store));
+    for card in busy {
+        let here: Vec<&Slice> = slices.iter().filter(|slice| slice.on(card.uuid).is_some()).collect();
+        let (others, last) =
+            estimate(|| Reading::take(nvml, card, &ledgers, &here), || listed_outside(nvml, card, &here))?;
+        if others + last.borrowed > OVERHEAD {
+            outside.all.insert(card.uuid, others + last.borrowed);
+        }
+        if last.borrowed > Bytes(0) {
+            outside.borrowed.insert(card.uuid, last.borrowed);
+        }
+    }
+    Ok(outside)
+}
+
+/// A card that gives no figure must not be taken for an empty one.
+fn used(nvml: &Nvml, card: &Card) -> Result<Bytes> {
+    let index = card.nvml_index;
+    let failure = || format!("NVML does not give the memory in use on GPU {index}; see whether nvidia-smi works");
+    nvml.memory_used(index).ok_or_else(|| Error::Host(failure()))
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+struct Reading {
+    /// The card's figure, before and after the ledgers were read.
+    used: [Bytes; 2],
+    /// What the slices are charged, within their limits and beyond them.
+    within: Bytes,
+    beyond: Bytes,
+    /// What those with no limit are charged.
+    borrowed: Bytes,
+    /// How far the card's figure may be from the charges.
+    slack: Bytes,
+}
+
+impl Reading {
+    fn take(nvml: &Nvml, card: &Card, ledgers: &ledger::Reader, slices: &[&Slice]) -> Result<Self> {
+        let (before, mut reading) = (used(nvml, card)?, Self::default());
+        for slice in slices {
+            let Some(usage) = ledgers.usage(slice) else { continue };
+            for (gpu, here) in slice.gpus.iter().zip(usage.gpus).filter(|(gpu, _)| gpu.uuid == card.uuid) {
+                let charged = Bytes(here.used_bytes).min(card.memory);
+                let limit = gpu.memory.unwrap_or(charged);
+                let sum = if gpu.memory.is_some() { &mut reading.within } else { &mut reading.borrowed };
+                *sum = *sum + charged.min(limit);
+                reading.beyond = reading.beyond + (charged - limit);
+                // The count of processes is the tenant's word, and each true one has paid many times its overhead.
+                let overhead = OVERHEAD.scaled(usage.processes.len() as u64, 1);
+                reading.slack = reading.slack + overhead.min(limit.scaled(1, 16));
+            }
+        }
+        Ok(Self { used: [before, used(nvml, card)?], ..reading })
+    }
+
+    fn covered(&self) -> Bytes {
+        self.within + self.borrowed
+    }
+
+    /// The least and the most that it leaves to others.
+    fn outside(&self) -> (Bytes, Bytes) {
+        let [first, second] = self.used.map(|used| used - self.covered() - self.slack);
+        (first.min(second), first.max(second))
+    }
+
+    fn adds_up(&self) -> bool {
+        self.used.iter().all(|used| used.0.abs_diff(self.covered().0) <= (self.slack + OVERHEAD).0)
+    }
+}
+
+/// What NVML lists for each process that is in none of these slices.
+fn listed_outside(nvml: &Nvml, card: &Card, slices: &[&Slice]) -> Vec<Bytes> {
+    let before = nvml.memory_by_process(card.nvml_index);
+    let processes = Processes::default();
+    let members = slices.iter().flat_map(|slice| slice.tenants());
+    let inside: HashSet<_> = members.flat_map(|member| processes.host_pids(member)).collect();
+    // A tenant's process that began or ended meanwhile is missing from one of the two lists.
+    let after = nvml.memory_by_process(card.nvml_index).into_iter();
+    after.filter(|(pid, _)| before.contains_key(pid) && !inside.contains(pid)).map(|(_, bytes)| bytes).collect()
+}
+
+/// What no ledger covers, and the last reading.
+fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Vec<Bytes>) -> Result<(Bytes, Reading)> {
+    let (began, mut reading) = (Instant::now(), read()?);
+    if reading.adds_up() {
+        return Ok((Bytes(0), reading));
+    }
+    if reading.covered() == Bytes(0) {
+        return Ok((reading.outside().0, reading));
+    }
+    let listed = list();
+    let expected = listed.iter().copied().sum::<Bytes>() + reading.beyond;
+    let unlisted_overhead = OVERHEAD.scaled(listed.len() as u64 + 1, 1);
+    let ((mut least, mut most), mut steady) = (reading.outside(), 1);
+    for _ in 1..MAX_READINGS {
+        let agrees = least <= expected + unlisted_overhead && expected <= most + reading.slack + OVERHEAD;
+        if agrees || steady == STEADY_READINGS || began.elapsed() > MAX_TIME {
+            break;
+        }
+        let next = read()?;
+        steady = if next == reading { steady + 1 } else { 1 };
+        reading = next;
+        (least, most) = (least.min(reading.outside().0), most.max(reading.outside().1));
+    }
+    Ok((expected.clamp(least, most), reading))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each reading is the card's figure and the ledgers', in GiB.
+    fn estimate_of(readings: &[(u64, u64)], listed: &[u64]) -> Bytes {
+        let mut readings = readings.iter().cycle().map(|&(used, within)| Reading {
+            used: [Bytes::gib(used); 2],
+            within: Bytes::gib(within),
+            ..Reading::default()
+        });
+        estimate(|| Ok(readings.next().unwrap()), || listed.iter().copied().map(Bytes::gib).collect()).unwrap().0
+    }
+
+    #[test]
+    fn a_block_that_is_freed_while_the_ledgers_are_read_is_not_blamed_on_others() {
+        assert_eq!(estimate_of(&[(5, 1), (5, 1), (5, 1), (1, 1)], &[]), Bytes(0));
+    }
+
+    #[test]
+    fn a_block_that_is_taken_meanwhile_does_not_hide_an_outsider() {
+        assert_eq!(estimate_of(&[(4, 5), (8, 1), (4, 1)], &[3]), Bytes::gib(3));
+    }
+
+    #[test]
+    fn steady_figures_count_whatever_the_list_misses_or_has_twice() {
+        assert_eq!(estimate_of(&[(4, 1)], &[]), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 1)], &[3, 3]), Bytes::gib(3));
+    }
+}

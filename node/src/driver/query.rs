@@ -1,0 +1,207 @@
+//! The process that takes a survey, and the wait for it.
+//!
+//! A separate process keeps the driver's threads and descriptors out of the shim and the hook, can run while the
+//! runtime does, and can be left behind when the driver hangs. One runs at a time. Its note tells all who wait when it
+//! is overdue, or why it failed, so that they share one wait and do not each ask in turn.
+
+#![forbid(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FlockOperation, flock};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::state::disk;
+use crate::state::lock::{Timeouts, Wait};
+use crate::system::{self, Activity, Moment, Process};
+use crate::{Context, Error, Result, log};
+
+/// The `argv[0]` under which any of our executables takes a survey.
+const PROGRAM: &str = "gpuslice-survey";
+/// For each of NVML and libcuda. Without persistence mode, either takes seconds for each card.
+const TIMEOUT_SECONDS: u32 = 30;
+const TIMEOUT: Duration = Duration::from_secs(TIMEOUT_SECONDS as u64);
+/// After this long, whoever waits says for what.
+const SAY_AFTER: Duration = Duration::from_secs(5);
+const READ_NOTE_EVERY: Duration = Duration::from_millis(50);
+const FAILURE: &str = "cannot ask the driver about the GPUs";
+
+/// It is there from a query's start until one succeeds.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    process: Process,
+    /// When it failed, or will have.
+    ends: Moment,
+    why: String,
+}
+
+impl Note {
+    fn read(config: &Config) -> Option<Self> {
+        serde_json::from_slice(&fs::read(Self::path(config)).ok()?).ok()
+    }
+
+    /// Without the note, others still give up, as on any lock that is stuck.
+    fn write(config: &Config, ends: Moment, why: String) {
+        let _ = Process::this().and_then(|process| disk::write_json(&Self::path(config), &Self { process, ends, why }));
+    }
+
+    fn path(config: &Config) -> PathBuf {
+        folder(config).join("query.json")
+    }
+}
+
+/// One caller's wait for the driver.
+pub(super) struct Asker<'a> {
+    config: &'a Config,
+    began: Moment,
+    has_said: bool,
+}
+
+impl<'a> Asker<'a> {
+    pub fn new(config: &'a Config) -> Self {
+        Self { config, began: Moment::now(), has_said: false }
+    }
+
+    /// Waits until there is an `answer` from somebody else's query, or else runs one and gives `None`.
+    pub fn share_or_ask<T>(mut self, answer: impl Fn() -> Option<T>) -> Result<Option<T>> {
+        let folder = folder(self.config);
+        disk::make_folder(&folder)?;
+        let (mut wait, mut read) = (Wait::new(&folder, Timeouts::NEEDED)?, Instant::now());
+        while !wait.try_lock()? {
+            if read.elapsed() >= READ_NOTE_EVERY {
+                read = Instant::now();
+                if let Some(answer) = answer() {
+                    return Ok(Some(answer));
+                }
+                if self.is_under_way(true)? {
+                    wait.excuse_holder();
+                }
+            }
+            wait.pause()?;
+        }
+        if let Some(answer) = answer() {
+            return Ok(Some(answer));
+        }
+        self.is_under_way(false)?;
+        let child = command(self.config, wait.finish()?).stdout(Stdio::piped()).spawn().context(|| FAILURE)?;
+        self.wait_for(child).map(|()| None)
+    }
+
+    /// Fails with any query that has failed since this caller came, or that is overdue and still has the lock.
+    fn is_under_way(&mut self, is_locked: bool) -> Result<bool> {
+        let Some(note) = Note::read(self.config) else { return Ok(false) };
+        let (lives, now) = (is_locked && note.process.lives(), Moment::now());
+        if note.ends <= now && (lives || note.ends >= self.began) {
+            return Err(Error::Unavailable(note.why));
+        }
+        let pid = note.process.pid;
+        if lives && system::activity(pid) == Some(Activity::Stopped) && now >= self.began + SAY_AFTER {
+            return Err(Error::Unavailable(format!(
+                "{FAILURE}: the query, process {pid}, is stopped; resume it with `kill -CONT {pid}`, or end it"
+            )));
+        }
+        if lives && now >= self.began + SAY_AFTER && !std::mem::replace(&mut self.has_said, true) {
+            log!(Warn, "waiting for NVML to answer process {pid}, for {} s more", note.ends.remaining().as_secs());
+        }
+        Ok(lives)
+    }
+
+    fn wait_for(&mut self, mut child: Child) -> Result<()> {
+        let status = loop {
+            if let Some(status) = system::wait_within(&mut child, Duration::from_secs(1)) {
+                break status;
+            }
+            let under_way = match self.is_under_way(true) {
+                // It has left no note, or hangs after its work is done.
+                Ok(false) if Moment::now() >= self.began + 2 * TIMEOUT => Err(Error::Unavailable(overdue("NVML"))),
+                under_way => under_way,
+            };
+            if let Err(error) = under_way {
+                // A process that hangs in the kernel may outlast this, and so is not waited for long.
+                let _ = child.kill();
+                system::wait_within(&mut child, Duration::from_secs(1));
+                return Err(error);
+            }
+        };
+        if status.success() {
+            return Ok(());
+        }
+        let mut message = String::new();
+        child.stdout.take().map(|mut stdout| stdout.read_to_string(&mut message));
+        Err(Error::Unavailable(match message.trim() {
+            "" if status.signal() == Some(nix::libc::SIGALRM) => {
+                Note::read(self.config).map_or_else(|| overdue("NVML"), |note| note.why)
+            }
+            "" => format!("{FAILURE}: the query ended with {status}; try nvidia-smi"),
+            message => message.into(),
+        }))
+    }
+}
+
+/// Starts a query unless one runs, and does not wait for it.
+pub(super) fn start(config: &Config) {
+    if let Some(lock) = disk::try_lock(&folder(config)) {
+        let _ = command(config, lock).stdout(Stdio::null()).spawn();
+    }
+}
+
+/// Fails if the survey's lock is stuck, or a query that has it is overdue.
+pub(crate) fn check_lock(config: &Config) -> Result<()> {
+    let folder = folder(config);
+    let Ok(mut wait) = Wait::new(&folder, Timeouts::NEEDED) else { return Ok(()) };
+    while !wait.try_lock()? {
+        match Note::read(config).filter(|note| note.process.lives()) {
+            Some(note) if note.ends <= Moment::now() => return Err(Error::Unavailable(note.why)),
+            Some(note) if system::activity(note.process.pid) != Some(Activity::Stopped) => break,
+            _ => wait.pause()?,
+        }
+    }
+    Ok(())
+}
+
+/// The child holds `lock`, as its stdin, until it has written the survey or dies.
+fn command(config: &Config, lock: File) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    // In a group of its own, it is not stopped by a Ctrl-Z that is meant for its parent.
+    command.arg0(PROGRAM).stdin(lock).stderr(Stdio::null()).process_group(0);
+    for variable in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_PRELOAD"] {
+        command.env_remove(variable);
+    }
+    command.envs(config.file.iter().map(|file| (crate::config::PATH_VARIABLE, file)));
+    command
+}
+
+/// If this process was started to take a survey, takes it and gives the exit status. Each executable calls this first.
+pub fn take_if_asked() -> Option<ExitCode> {
+    std::env::args_os().next().filter(|name| name == PROGRAM)?;
+    let taken = Config::load().and_then(|config| {
+        super::survey::take(&config).inspect_err(|error| Note::write(&config, Moment::now(), error.to_string()))
+    });
+    Some(taken.inspect_err(|error| println!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+}
+
+/// The query is about to call this library, and dies if that takes too long.
+pub(super) fn begin_step(config: &Config, library: &str) {
+    Note::write(config, Moment::now() + TIMEOUT, overdue(library));
+    nix::unistd::alarm::set(TIMEOUT_SECONDS);
+}
+
+/// The survey is written. A hook may be waiting with its container, and need not wait for NVML to shut down too.
+pub(super) fn end(config: &Config) {
+    let _ = fs::remove_file(Note::path(config));
+    let _ = flock(io::stdin(), FlockOperation::Unlock);
+}
+
+fn overdue(library: &str) -> String {
+    format!("{FAILURE}: {library} has not answered in {TIMEOUT_SECONDS} s; see whether nvidia-smi works")
+}
+
+pub(super) fn folder(config: &Config) -> PathBuf {
+    config.state_dir.join("survey")
+}
