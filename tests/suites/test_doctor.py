@@ -67,6 +67,28 @@ def test_a_broken_config_is_named_with_its_line(machine):
     assert fault.split()[:2] == ["FAULT", "config"] and "line 2" in fault and "cure: " in cure
 
 
+@pytest.mark.parametrize(
+    ("default", "most", "words"),
+    [
+        ({"memory": "8Gi"}, {"memory": "4Gi"}, "default_request is refused: memory=8Gi"),
+        ({"compute": 80}, {"compute": 50}, "default_request is refused: compute=80"),
+        ({"priority": "high"}, {"priority": "normal"}, "default_request is refused: priority=high"),
+        ({"memory": "9Ti"}, {}, "default_request is refused: memory=9Ti"),
+        ({}, {"memory": "100Mi"}, "no request fits max_request"),
+    ],
+)
+def test_a_default_request_that_would_be_refused_is_a_fault(machine, default, most, words):
+    machine.configure(default_request=default, max_request=most)
+    assert words in only_fault(examine(machine), "requests")["detail"]
+
+
+@pytest.mark.parametrize("most", [{"compute": 50}, {"memory": "768Mi", "weight": 50, "priority": "low", "count": 1}])
+def test_a_valid_max_request_passes_with_a_container_that_keeps_to_it(machine, most):
+    machine.configure(max_request=most)
+    findings = examine(machine)
+    assert {finding["status"] for finding in findings} == {"ok"}, findings
+
+
 def test_a_missing_capability_is_explained(machine):
     findings = examine(machine, program=["setpriv", "--bounding-set=-sys_admin", BIN / "gpuslice"])
     assert "CAP_SYS_ADMIN (to mount" in only_fault(findings, "privileges")["detail"]

@@ -106,12 +106,15 @@ def test_host_memory_is_not_charged(machine, route):
     tenant.take(768 * MiB, route)
 
     assert machine.charged(tenant) == about(before)
+    assert not tenant.can_take(768 * MiB), "on the card, the same block does not fit"
 
 
 def test_of_16_processes_that_race_for_the_last_block_exactly_one_gets_it(machine):
     parent = machine.run(memory="12Gi")
     racers = [parent.spawn().with_context() for _ in range(16)]
-    racers[0].take(racers[0].do("info")["free"] - 384 * MiB)
+    info = racers[0].do("info")
+    assert info["total"] == 12 * GiB, "it would be the card that refuses"
+    racers[0].take(info["free"] - 384 * MiB)
 
     for _ in range(5):
         start = now() + 100 * MILLISECOND
@@ -133,6 +136,7 @@ def leave_on_the_card(machine, size):
 @pytest.mark.simulated("it fills the card")
 def test_usage_ends_where_it_began_after_a_million_allocations_some_refused_by_the_driver(machine):
     tenant = machine.run(memory="4Gi", devices=machine.first_in_cuda.uuid).with_context()
+    assert machine.charged(tenant) == about(machine.used())
     leave_on_the_card(machine, 256 * MiB)
     charged, used = machine.charged(tenant), machine.used()
 

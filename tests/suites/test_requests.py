@@ -62,6 +62,12 @@ def test_a_bad_request_reaches_the_engines_log_and_changes_nothing(machine, key,
     assert oci.leftovers(machine) == []
 
 
+def test_a_limit_that_holds_no_context_is_refused_with_the_least_that_does(machine):
+    assert "write 576 MiB or more" in machine.refusal(memory="512Mi")
+
+    assert machine.run(memory="576Mi").with_context().can_take(16 * MiB)
+
+
 def test_a_bad_flag_or_variable_is_named_as_it_was_typed(machine):
     assert machine.refusal(memory="0").startswith("gpuslice: --memory=0: ")
     assert machine.refusal(env={"GPUSLICE_MEMORY": ""}).startswith("gpuslice: GPUSLICE_MEMORY=: ")
