@@ -73,6 +73,27 @@ def test_headroom_is_never_reserved_and_overcommit_multiplies_the_rest(new_machi
     running(machine, memory="6Gi")
 
 
+def test_overcommit_uses_real_room_first(machine):
+    machine.configure(placement={"overcommit": 3})
+
+    tenants = [machine.run(memory="4Gi").with_context() for _ in range(6)]
+
+    assert reserved(machine) == [16, 8]
+    assert all(tenant.can_take(3 * GiB) for tenant in tenants)
+
+
+def test_running_out_on_an_overcommitted_card_is_an_event(new_machine):
+    machine = new_machine("--cards", "16Gi")
+    machine.configure(placement={"overcommit": 3})
+    first, second = (machine.run(memory="12Gi").with_context() for _ in range(2))
+    first.take(11 * GiB)
+
+    assert not second.can_take(8 * GiB)
+
+    (event,) = (event for event in machine.json_lines("events") if event["kind"] == "out_of_memory")
+    assert event["id"] == second.id and "the card itself" in event["message"]
+
+
 def test_what_the_driver_keeps_is_not_reserved_and_quarters_still_fit(new_machine):
     machine = new_machine("--cards", "16Gi", "--reserved", "600Mi")
 
@@ -80,7 +101,7 @@ def test_what_the_driver_keeps_is_not_reserved_and_quarters_still_fit(new_machin
         running(machine, memory="25%").with_context()
 
     assert reserved(machine) == [16]
-    assert "no GPU has" in machine.refusal(memory="512Mi")
+    assert "no GPU has" in machine.refusal(memory="576Mi")
 
 
 def test_the_default_request_fills_in_and_covers_a_container_that_only_has_a_gpu(machine):

@@ -4,6 +4,10 @@
 //! afterwards: what it has not claimed by then, it is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::libc;
 
 use crate::config::Config;
 use crate::driver::Survey;
@@ -126,16 +130,24 @@ fn unmanaged(survey: &Survey) -> ByCard {
     survey.outside.iter().map(|(card, &outside)| (*card, outside - borrowed(card))).collect()
 }
 
-/// What the slices without `memory` hold, by their ledgers.
+/// What the slices without `memory` hold, by their ledgers. One whose limit cannot be lowered may take its whole card.
 fn borrowed(transaction: &Transaction) -> ByCard {
     let (ledgers, mut held) = (ledger::Reader::new(transaction.store), ByCard::new());
     for slice in transaction.slices().iter().filter(|slice| slice.gpus.iter().any(|gpu| gpu.memory.is_none())) {
         let usage = ledgers.usage(slice).unwrap_or_default();
-        for (gpu, used) in slice.gpus.iter().zip(usage.gpus).filter(|(gpu, _)| gpu.memory.is_none()) {
-            add(&mut held, gpu.uuid, Bytes(used.used_bytes));
+        let is_stuck = !can_publish(transaction.store, slice);
+        for (position, gpu) in slice.gpus.iter().enumerate().filter(|(_, gpu)| gpu.memory.is_none()) {
+            let at_least = if is_stuck { slice.highest_memory(position) } else { Bytes(0) };
+            add(&mut held, gpu.uuid, at_least.max(Bytes(usage.gpus[position].used_bytes)));
         }
     }
     held
+}
+
+/// A tenant can hold a lease on its policy.
+fn can_publish(store: Store, slice: &Slice) -> bool {
+    let open = |path| OpenOptions::new().write(true).custom_flags(libc::O_NONBLOCK).open(path);
+    slice.tenants().all(|member| member.attached.is_none() || open(store.policy_path(slice, member)).is_ok())
 }
 
 /// A slice keeps what it holds above a lowered limit, and no survey has shown that yet.
