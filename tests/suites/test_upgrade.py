@@ -190,6 +190,15 @@ def test_an_old_container_with_only_a_cap_keeps_it_takes_no_reservation_and_can_
     assert_shares(machine, (old, 20))
 
 
+def test_the_cap_of_an_old_slice_can_be_changed_even_if_its_memory_would_no_longer_be_granted(machine, installed):
+    old = by_the_shim(machine, installed, memory="512Mi", compute=20)
+
+    upgrade(installed)
+    machine.gpuslice("update", old.id, "--compute", 50)
+
+    assert limits(machine, old) == (512 * MiB, 50)
+
+
 def test_a_process_that_the_new_shim_adds_to_an_old_container_shares_its_limit(machine, installed):
     bundle = machine.bundle(memory="4Gi")
     start(installed, bundle).workload.with_context().take(2 * GiB)
