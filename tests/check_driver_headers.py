@@ -34,12 +34,14 @@ HEADERS = [
     "class/cl2080.h",
     "class/cla06c.h",
     "class/clc56f.h",
+    "class/clc86f.h",
     "ctrl/ctrl0000/ctrl0000unix.h",
     "ctrl/ctrl2080/ctrl2080fb.h",
     "ctrl/ctrl2080/ctrl2080fifo.h",
     "ctrl/ctrl2080/ctrl2080gpu.h",
     "ctrl/ctrl2080/ctrl2080perf.h",
     "ctrl/ctrla06c.h",
+    "ctrl/ctrlb06f.h",
     "uvm_linux_ioctl.h",
 ]
 CONSTANT = re.compile(

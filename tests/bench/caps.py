@@ -1,5 +1,6 @@
 """A cap on a tenant that has the card to itself."""
 
+import shlex
 from collections.abc import Iterator
 from functools import partial
 from statistics import mean
@@ -8,7 +9,7 @@ from bench import work
 from bench.results import Row
 from bench.stage import Case, Stage
 from bench.work import Shape, ends_of, rate_alone, ready, together
-from harness import Workload
+from harness import WORKLOAD, Workload
 from harness.rates import MILLISECOND, SECOND, now, rate
 
 CAPS = (75, 50, 25, 10, 2)
@@ -97,6 +98,48 @@ def decoding(stage: Stage) -> Iterator[Row]:
     yield row
 
 
+def light_beside_gated(stage: Stage) -> Iterator[Row]:
+    def requests(**request: object) -> float:
+        neighbour, tenant = (
+            ready(stage, "gpuslice", work.MEDIUM, compute=25),
+            ready(stage, "gpuslice", work.TINY, **request),
+        )
+        start = now() + work.PARTLY_BUSY_SETTLE
+        stop = start + 2 * stage.window
+        neighbour.send(*work.MEDIUM.command, stop)
+        served = rate(tenant.do(*work.TINY.command, stop)["ends"], start, stop)
+        for each in (neighbour, tenant):
+            each.kill()
+        return served
+
+    free, capped = requests(), requests(compute=10)
+    what, target = "a tenant busy 2% of the time, under a cap of 10, beside a busy one at 25", "at least 95% of no cap"
+    more = {"with no cap": free, "ratio": capped / free}
+    yield Row(what, "requests/s", capped, target=target, met=capped >= 0.95 * free, more=more)
+
+
+def short_jobs(stage: Stage) -> Iterator[Row]:
+    """Three loops of processes that each work for 0.2 s. The time includes the first burst."""
+    batches = 50
+    job = shlex.join([str(WORKLOAD), "context 0", f"launch {MILLISECOND} {4 * batches}", "sync"])
+
+    def share(seconds: int, **request: object) -> float:
+        loop = f"(while {job} >/dev/null; do echo '{{}}'; done) &"
+        tenant = stage.tenant("gpuslice", "sh", "-c", f"echo '{{}}'; {loop} {loop} {loop} wait", **request)
+        tenant.receive()
+        stop, jobs = now() + seconds * SECOND, 0
+        while tenant.has_answered(within=max(0, stop - now()) / SECOND):
+            tenant.receive()
+            jobs += 1
+        tenant.kill()
+        # The three that were cut off count as half done.
+        return 100 * (jobs + 1.5) * batches / seconds / rate_alone(stage, work.MEDIUM)
+
+    capped = share(30, compute=10)
+    what = "three loops of 0.2 s jobs under a cap of 10, over 30 s"
+    yield Row(what, "%", capped, target="at most 13", met=capped <= 13, more={"with no cap": share(5)})
+
+
 def limiter_threads(tenant: Workload) -> dict[int, tuple[int, int]]:
     """The CPU time and the wakes of each thread that is neither the workload's nor libcuda's."""
     _main, *others = sorted(tenant.do("threads")["threads"], key=lambda thread: thread["id"])
@@ -130,5 +173,7 @@ CASES = [
     ),
     Case("compute/light/gpt2", decoding, timeout=90, needs_torch=True),
     Case("compute/light/requests", light, timeout=30),
+    Case("compute/light/beside", light_beside_gated, timeout=60),
+    Case("compute/short-jobs", short_jobs, timeout=60),
     Case("compute/cpu", cpu, timeout=30),
 ]

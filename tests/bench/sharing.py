@@ -42,6 +42,14 @@ def three_caps(stage: Stage) -> Iterator[Row]:
         yield near(f"caps of 20/30/50: the {cap}", sliced[position], cap, 2, busy, peer[position] if peer else None)
 
 
+def beside_uncapped(stage: Stage) -> Iterator[Row]:
+    tenants = warmed([stage.tenant("gpuslice", compute=25), stage.tenant("gpuslice")])
+    rates, load = together(stage, tenants, MEDIUM, 2 * work.SIDE_BY_SIDE_SETTLE, 3 * stage.window)
+    yield near(
+        "a cap of 25 beside a busy tenant with none", 100 * rates[0] / rate_alone(stage, MEDIUM), 25, 5, load.busy
+    )
+
+
 def four_processes(stage: Stage) -> Iterator[Row]:
     parent = stage.tenant("gpuslice", compute=40)
     each, busy = shares(stage, warmed([parent.spawn() for _ in range(4)]))
@@ -104,6 +112,7 @@ def priority(stage: Stage) -> Iterator[Row]:
 
 CASES = [
     Case("compute/sharing/three", three_caps, timeout=60),
+    Case("compute/sharing/uncapped", beside_uncapped, timeout=45),
     Case("compute/sharing/processes", four_processes, timeout=30),
     Case("compute/sharing/twelve", twelve_tenants, timeout=45),
     Case("compute/weights/one", partial(weights, 1), timeout=30),

@@ -88,9 +88,9 @@ class Stage:
             card = self._card.uuid
         return f"{card}, {cores}"
 
-    def tenant(self, side: Side, **request: object) -> Session:
+    def tenant(self, side: Side, *command: object, **request: object) -> Session:
         """The same program and environment on each side. Only a slice's is in a container."""
-        return self._start(self.machine, side, [WORKLOAD], {"memory": "4Gi"} | request)
+        return self._start(self.machine, side, command or [WORKLOAD], {"memory": "4Gi"} | request)
 
     def _start(self, machine: Machine, side: Side, command: Sequence[object], request: dict[str, object]) -> Session:
         if side == "gpuslice":

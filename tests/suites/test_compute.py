@@ -1,8 +1,4 @@
-"""Caps, weights and priority, by the simulated kernel's account of who had the card.
-
-A tenant's work is queued ahead, so a loaded host cannot starve it. The host can still hold up a gate, so a share has
-wide margins and several windows in which to be right twice in a row. The benchmark takes the close figures, on a real card.
-"""
+"""Caps, weights and priority, by the simulated kernel's account of who had the card."""
 
 import os
 import signal
@@ -10,61 +6,16 @@ import time
 
 import pytest
 
-from harness import WORKLOAD, MiB, eventually
+from harness import TIMEOUT, WORKLOAD, MiB, eventually
 from harness.rates import MILLISECOND, SECOND, now
+from harness.shares import SETTLE_SECONDS, assert_shares, card, closed, shares, start
 
 pytestmark = pytest.mark.simulated("a real card keeps no account of each process's time")
-
-# In points of the card's time.
-MARGIN = 7
-SETTLE_SECONDS = 1
-WINDOW_SECONDS = 2
-WINDOWS = 20
 
 
 @pytest.fixture
 def machine(new_machine):
     return new_machine("--cards", "16Gi")
-
-
-def start(machine, **request):
-    return machine.run(memory="3Gi", **request).with_context()
-
-
-def card(machine):
-    return machine.account()["cards"][0]
-
-
-def shares(machine, tenants):
-    """What each tenant, with all its processes, gets of the card in the next window, in percent."""
-    namespaces = [os.stat(f"/proc/{tenant.host_pid()}/ns/pid").st_ino for tenant in tenants]
-
-    def busy_ns(account, namespace):
-        return sum(process["busy_ns"] for process in account["processes"] if process["pid_namespace"] == namespace)
-
-    before = card(machine)
-    time.sleep(WINDOW_SECONDS)
-    after = card(machine)
-    window = after["monotonic_ns"] - before["monotonic_ns"]
-    return [round(100 * (busy_ns(after, each) - busy_ns(before, each)) / window, 1) for each in namespaces]
-
-
-def assert_settles(machine, tenants, is_right):
-    time.sleep(SETTLE_SECONDS)
-    seen = [shares(machine, tenants)]
-    for _ in range(WINDOWS):
-        seen.append(shares(machine, tenants))
-        if all(map(is_right, seen[-2:])):
-            return
-    pytest.fail(f"the shares were {seen}")
-
-
-def assert_shares(machine, expected, margin=MARGIN):
-    assert_settles(machine, expected, lambda seen: seen == pytest.approx(list(expected.values()), abs=margin))
-
-
-def closed(machine):
-    return sum(process["closed_contexts"] for process in card(machine)["processes"])
 
 
 def gated(machine):
@@ -77,7 +28,7 @@ def gated(machine):
 def assert_runs_free_once_its_cap_is_lifted(machine, tenant):
     machine.gpuslice("update", tenant.id, "--compute", 100)
     eventually(lambda: not closed(machine), "the gate opens")
-    assert_shares(machine, {tenant: 100}, margin=1)
+    assert_shares(machine, {tenant: 100}, below=1, settle=0)
     assert not closed(machine)
 
 
@@ -138,9 +89,13 @@ def test_a_tenant_under_its_cap_is_never_held_back(new_machine, version):
     served = tenant.do("requests", 3 * MILLISECOND, 17 * MILLISECOND, now() + 3 * SECOND)
     assert served["ends"]
     assert card(machine)["processes"][0]["times_closed"] == 0
+    tenant.busy()
+    eventually(lambda: closed(machine), "the gate closes once it is busy")
 
 
-@pytest.mark.parametrize("fault", ["--nvml=host-only", "--nvml=no-utilization", "--nvml-pids=host"])
+@pytest.mark.parametrize(
+    "fault", ["--nvml=host-only", "--nvml=no-utilization", "--nvml-pids=host", "--foreign-samples"]
+)
 def test_a_cap_holds_when_nvml_is_no_help(new_machine, fault):
     machine = new_machine("--cards", "16Gi", fault)
     assert_shares(machine, {start(machine, compute=25).busy(): 25})
@@ -148,7 +103,9 @@ def test_a_cap_holds_when_nvml_is_no_help(new_machine, fault):
 
 def test_a_cap_holds_beside_a_neighbour_when_nvml_reports_host_pids(new_machine):
     machine = new_machine("--cards", "16Gi", "--nvml-pids", "host")
-    assert_shares(machine, {start(machine, compute=20).busy(): 20, start(machine).busy(): 80}, margin=12)
+    start(machine).busy()
+    # It shares its window with the neighbour, and cannot tell how much of it is its own.
+    assert_shares(machine, {start(machine, compute=20).busy(): 10})
 
 
 def test_a_tenant_with_half_a_cpu_gains_no_gpu_time(machine):
@@ -158,7 +115,7 @@ def test_a_tenant_with_half_a_cpu_gains_no_gpu_time(machine):
     tenant = bundle.start().with_context().busy()
     # These use up the quota, so the gate's thread is throttled with them.
     tenant.do("start-churning", 2, 4 * MiB)
-    assert_settles(machine, [tenant], lambda seen: 0 < seen[0] <= 25 + MARGIN)
+    assert_shares(machine, {tenant: 25}, below=24)
 
 
 def test_a_slice_that_began_with_no_cap_can_be_given_one(machine):
@@ -169,16 +126,16 @@ def test_a_slice_that_began_with_no_cap_can_be_given_one(machine):
 
 def test_weights_divide_the_card_and_leave_no_idle_time(machine):
     heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
-    assert_shares(machine, {heavy: 75, light: 25}, margin=5)
+    assert_shares(machine, {heavy: 75, light: 25})
     heavy.kill()
-    assert_shares(machine, {light: 100}, margin=1)
+    assert_shares(machine, {light: 100}, below=1, settle=0)
 
 
 def test_a_slice_gains_no_weight_by_running_more_processes(machine):
     heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
     for _ in range(3):
         light.spawn().with_context().busy()
-    assert_shares(machine, {heavy: 75, light: 25}, margin=5)
+    assert_shares(machine, {heavy: 75, light: 25})
 
 
 def test_high_priority_comes_first_and_low_is_not_starved(machine):
@@ -195,14 +152,15 @@ def test_a_cap_whose_controls_are_denied_gets_no_gpu(new_machine):
     assert "allow_denied_controls" in tenant.stderr
 
 
-def test_a_cap_that_comes_later_and_is_denied_ends_the_tenants_use_of_the_card(new_machine):
-    machine = new_machine("--deny-controls")
+def test_a_cap_that_comes_later_and_is_denied_ends_the_process(new_machine):
+    machine = new_machine("--cards", "16Gi", "--deny-controls")
     tenant = start(machine).busy()
 
     machine.gpuslice("update", tenant.id, "--compute", 25)
 
-    eventually(lambda: "allow_denied_controls" in tenant.stderr, "the limiter gives up", timeout=30)
-    assert tenant.attempt("take", "alloc", 64 * MiB)["error"] != 0
+    assert tenant.process.wait(TIMEOUT) == 137
+    assert "ended this process" in tenant.stderr and "allow_denied_controls" in tenant.stderr
+    assert card(machine)["processes"] == []
 
 
 def test_a_log_that_nobody_reads_does_not_hold_up_the_gate(machine):
@@ -223,7 +181,7 @@ def test_a_log_that_nobody_reads_does_not_hold_up_the_gate(machine):
 def test_the_config_may_allow_denied_controls(new_machine):
     machine = new_machine("--cards", "16Gi", "--deny-controls")
     machine.configure(allow_denied_controls=True)
-    assert_shares(machine, {start(machine, compute=25).busy(): 100}, margin=1)
+    assert_shares(machine, {start(machine, compute=25).busy(): 100}, below=1)
 
 
 class TestTheGateNeverLeavesAProcessClosed:
@@ -231,13 +189,13 @@ class TestTheGateNeverLeavesAProcessClosed:
         tenant = gated(machine)
         assert tenant.do("fork-many", 16)["succeeded"] == 16
         assert tenant.fork().end()["code"] == 0
-        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_shares(machine, {tenant: 5}, below=3)
         assert_runs_free_once_its_cap_is_lifted(machine, tenant)
 
     def test_across_exec(self, machine):
         tenant = gated(machine)
         tenant.do("exec")
-        assert_shares(machine, {tenant.with_context().busy(): 5}, margin=4)
+        assert_shares(machine, {tenant.with_context().busy(): 5}, below=3)
         assert_runs_free_once_its_cap_is_lifted(machine, tenant)
 
     def test_at_exit(self, machine):
@@ -256,14 +214,14 @@ class TestTheGateNeverLeavesAProcessClosed:
         tenant = gated(machine)
         for _ in range(10):
             tenant.do("free", tenant.take(0, "context"))
-        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_shares(machine, {tenant: 5}, below=3)
         assert_runs_free_once_its_cap_is_lifted(machine, tenant)
 
     def test_when_opening_fails(self, machine):
         tenant = gated(machine)
         machine.fail_opens(3)
         eventually(lambda: machine.account()["opens_to_fail"] == 0, "the gate has tried to open three times")
-        assert_shares(machine, {tenant: 5}, margin=4)
+        assert_shares(machine, {tenant: 5}, below=3)
         assert_runs_free_once_its_cap_is_lifted(machine, tenant)
 
     def test_when_the_opening_that_lifts_the_cap_fails(self, machine):

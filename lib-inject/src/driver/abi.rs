@@ -26,11 +26,13 @@ pub const CLASS_SUBDEVICE: u32 = 0x2080;
 pub const CLASS_CHANNEL_GROUP: u32 = 0xa06c;
 /// `AMPERE_CHANNEL_GPFIFO_A & 0xff`
 pub const CLASS_CHANNEL_LOW_BYTE: u32 = 0x6f;
+/// `HOPPER_CHANNEL_GPFIFO_A`
+pub const CLASS_HOPPER_CHANNEL: u32 = 0xc86f;
 
 /// `NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS.engineType`
 pub const GROUP_ENGINE: usize = 12;
-/// `NV2080_ENGINE_TYPE_GR0`
-pub const FIRST_COMPUTE_ENGINE: u32 = 1;
+/// `NV2080_ENGINE_TYPE_NULL`
+pub const DEFAULT_ENGINE: u32 = 0;
 /// `NV2080_ENGINE_TYPE_GR7`
 pub const LAST_COMPUTE_ENGINE: u32 = 8;
 
@@ -331,6 +333,16 @@ pub mod gate {
     pub const CHANNELS: usize = 280;
     /// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES`
     pub const MOST: usize = 64;
+}
+
+/// What a closed channel has left to do.
+pub mod channel_state {
+    /// `NVB06F_CTRL_CMD_GET_CHANNEL_HW_STATE`
+    pub const COMMAND: u32 = 0xb06f_010f;
+    /// `sizeof(NVB06F_CTRL_GET_CHANNEL_HW_STATE_PARAMS)`
+    pub const SIZE: usize = 4;
+    /// `1 << (0 ? NVB06F_CTRL_CMD_CHANNEL_HW_STATE_PENDING)`
+    pub const PENDING: u32 = 4;
 }
 
 pub mod group {

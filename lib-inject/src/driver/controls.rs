@@ -96,6 +96,13 @@ impl Link {
         self.control(subdevice, abi::gate::COMMAND, &mut params)
     }
 
+    /// Zero if the channel has nothing to do. It means that only while the channel is closed.
+    pub fn channel_state(self, channel: Name) -> Result<u32, Failure> {
+        let mut params = [0; abi::channel_state::SIZE];
+        self.control(channel, abi::channel_state::COMMAND, &mut params)?;
+        Ok(u32::from_le_bytes(params))
+    }
+
     pub fn set_time_slice(self, group: Name, us: u32) -> Result<(), Failure> {
         let mut params: [u8; abi::group::TIME_SLICE_SIZE] = u64::from(us).to_le_bytes();
         self.control(group, abi::group::TIME_SLICE, &mut params)

@@ -60,7 +60,11 @@ pub enum Made<'a> {
     Memory(VideoMemory<'a>),
     /// A channel group on the compute engine: one for each CUDA context.
     Context,
-    Channel,
+    /// A channel group on a copy or a video engine.
+    OtherGroup,
+    Channel {
+        class: u32,
+    },
     Other,
 }
 
@@ -140,10 +144,11 @@ fn alloc(block: Block<'_>) -> Option<Request<'_>> {
             memory(params(abi::video::BYTES + 8)?, abi::video::FLAGS, abi::video::ATTR, abi::video::BYTES)?
         }
         abi::CLASS_CHANNEL_GROUP => match params(abi::GROUP_ENGINE + 4)?.get(abi::GROUP_ENGINE)? {
-            abi::FIRST_COMPUTE_ENGINE..=abi::LAST_COMPUTE_ENGINE => Made::Context,
-            _ => Made::Other,
+            // Before Ampere, a group that names no engine is on the first compute engine.
+            abi::DEFAULT_ENGINE..=abi::LAST_COMPUTE_ENGINE => Made::Context,
+            _ => Made::OtherGroup,
         },
-        class if class & 0xff == abi::CLASS_CHANNEL_LOW_BYTE => Made::Channel,
+        class if class & 0xff == abi::CLASS_CHANNEL_LOW_BYTE => Made::Channel { class },
         _ => Made::Other,
     };
     Some(Request::Alloc(Alloc { parent: name(block, CLIENT, PARENT)?, handle: block.field(HANDLE)?, made }))

@@ -1,4 +1,4 @@
-//! One CUDA context's channels, and the two controls on them.
+//! One CUDA context's channels, and the controls on them.
 
 use alloc::vec::Vec;
 
@@ -44,7 +44,9 @@ pub struct Context {
     pub group: Name,
     pub place: Place,
     pub channels: Vec<u32>,
-    /// The gate leaves it alone before this time: opening would start channels that are not set up.
+    /// Its channels are known to show work that they have not begun. NVIDIA's headers do not promise that.
+    pub shows_pending_work: bool,
+    /// The gate leaves it alone before this monotonic time: opening would start channels that are not set up.
     pub ready_at: u64,
     pub state: Channels,
     /// When one of the program's calls opened it, until the gate's thread has counted that.
@@ -55,8 +57,9 @@ pub struct Context {
 
 impl Context {
     pub fn new(group: Name, place: Place, now: u64) -> Self {
-        let (channels, forced_open_at, time_slice) = Default::default();
-        Self { group, place, channels, ready_at: now + SETUP_NS, state: Channels::Open, forced_open_at, time_slice }
+        let (channels, shows_pending_work, forced_open_at, time_slice) = Default::default();
+        let (ready_at, state) = (now + SETUP_NS, Channels::Open);
+        Self { group, place, channels, shows_pending_work, ready_at, state, forced_open_at, time_slice }
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -86,6 +89,25 @@ impl Context {
             self.state = Channels::Open;
         }
         Ok(())
+    }
+
+    /// Closes the channels, and says whether any has work left. In doubt, yes.
+    pub fn wants_card(&mut self) -> bool {
+        if self.close().is_err() {
+            return true;
+        }
+        for index in 0..self.channels.len() {
+            let Ok(state) = self.place.link.channel_state(self.group.sibling(self.channels[index])) else {
+                return true;
+            };
+            if state != 0 {
+                self.shows_pending_work |= state & abi::channel_state::PENDING != 0;
+                // Each question takes 0.1 ms, and this channel is likely to have work next time too.
+                self.channels.swap(0, index);
+                return true;
+            }
+        }
+        !self.shows_pending_work
     }
 
     pub fn set_time_slice(&mut self, us: Option<u32>) -> Result<(), Failure> {

@@ -1,205 +1,292 @@
-//! How far to open the gate: a budget, spent by the card's utilisation samples. Pure, and shared by a slice.
+//! How far to open the gate. Pure, and shared by a slice, so it outlasts each of its processes.
 //!
-//! A sample is the whole card's figure, with the process whose context was on the card at its end. So it is exact
-//! for a lone tenant, and beside others it is right only on average. The meter trusts it accordingly:
+//! There are two witnesses of what a slice uses. Each can overstate it, so the slice is held back only if both agree.
 //!
-//! - **Open.** The slice pays for the samples that it owns, and earns its cap. While it has credit, nothing is closed.
-//! - **Gated.** Nobody owns a sample that ends while the gate is closed, so the slice pays for all of them. With no
-//!   credit its window is exactly its cap. Credit widens the window, so a tenant that only half fills it gets its cap.
-//! - **Gated beside busy neighbours.** Their work keeps the credit down, so all stay in windows that do not overlap.
-//!   A slice leaves this state when it has owned far fewer samples than a busy one would, or on a trial each minute.
+//! - **The card's samples** spend its *credit*. A sample is the whole card's figure, so it is exact for a lone tenant.
+//!   It names the process whose context was on the card at its end, which beside others is right only on average, and
+//!   not at all for an idle context. The slice pays for every sample that is not surely another's.
+//! - **Its own channels** spend its *slack*. Closed for a moment, they tell whether the slice wanted the card. That
+//!   takes about a millisecond, so they are asked only once the credit is low.
 //!
 //! Every doubt ends in the window at exactly the cap. Times are in seconds, and shares of the card run from 0 to 1.
 
-use gpuslice_region::ledger::METER_WORDS;
+use gpuslice_region::ledger::METER_STATE_WORDS;
 
 use super::pacer::PERIOD_NS;
 
 /// Credit of this much, times the share above the cap, widens the window to the whole period. It is also the time
 /// in which the window settles, which must be longer than a sample takes to arrive.
 const SETTLING: f64 = 0.8;
-/// How long a rested lone tenant may take the whole card.
-const BURST: f64 = 0.5;
-/// Credit beyond that beside neighbours, where a light tenant owns a few full samples in a row by chance.
-const CROWDED_SLACK: f64 = 0.4;
+/// How long a rested lone tenant may take the whole card before it is watched.
+const BURST: f64 = 0.1;
+/// Credit beyond the whole window beside neighbours, where a light tenant owns a few full samples in a row by chance.
+const CROWDED_BURST: f64 = 0.4;
 /// How long a neighbour is remembered after it last showed.
 const CROWDED_FOR: f64 = 2.0;
 const DEEPEST_DEBT: f64 = -0.8;
-/// A gated slice that owns fewer samples than this part of its cap is not filling its window.
-const ABSENT_BELOW: f64 = 0.4;
-const ABSENCE_FLOOR: f64 = -0.4;
-const ABSENCE_START: f64 = -0.2;
-const ABSENCE_ENOUGH: f64 = 0.15;
-/// An idle context that ran last owns the samples too, so absence can fail to show. A trial settles it.
-const TRIAL_EVERY: f64 = 60.0;
-/// The card is *pressed* when it is busier than the neighbours' caps explain. Either this slice is at its cap, or
-/// they are over theirs. Once that has lasted this long, owning one sample is enough to gate the slice. Without this
-/// rule many small tenants would be gated one by one, by chance, and get little of a window that the rest still use.
-const PRESSED_FOR: f64 = 1.2;
-/// If the slice then proves to be light, a program outside any slice is pressing. The rule rests for this long.
-const PRESSED_REST: f64 = 600.0;
-/// A meter that has had no sample for this long is not believed.
-const STALE_NS: u64 = 2_500_000_000;
+/// What neighbours did is no debt of this slice's. It takes the credit only so low, to keep the window from widening.
+const NEIGHBOURS_DEBT: f64 = -0.1;
+/// So many full samples in a row are not the work of a gate that closed late.
+const FULL_SAMPLES: usize = 6;
+/// Whether one instant was the slice's is mostly chance. At full weight its share would swing by half its cap.
+const DAMPING: f64 = 0.25;
+/// How long a slice may want the card when it comes under watch: a little over three periods.
+const FIRST_SLACK: f64 = 0.4;
+/// What a light tenant can save up, so that chance does not gate it.
+const MOST_SLACK: f64 = 1.5;
+/// After this long with no sample, the card is taken to have been busy.
+const LONGEST_BLIND: f64 = 1.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
-    ThisSlice,
-    /// Another's, or nobody's.
-    NotThisSlice,
-    /// The driver's PIDs cannot be matched to the slice's.
-    Unknown,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    /// The samples show it within its cap, and it is not touched.
+    #[default]
+    Free,
+    /// The samples do not, so its channels are asked. It is not held back.
+    Watched,
+    /// It runs only in its window, which is exactly its cap while it has no credit. Credit widens the window, so a
+    /// tenant that only half fills it still gets its cap.
+    Gated,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
-    /// Wall-clock nanoseconds.
+    /// Nanoseconds of the driver's clock.
     pub time: u64,
     pub busy: f64,
-    pub owner: Owner,
+    /// Its PID is that of one of the slice's processes.
+    pub is_ours: bool,
+}
+
+/// What the meter is told, a few times a second.
+pub struct Reading<'a> {
+    pub now: u64,
+    /// The card's last samples, oldest first; none if they cannot be had.
+    pub samples: &'a [Sample],
+    /// Changes whenever a context comes or goes. `None` if the samples' PIDs mean nothing to some process of the slice.
+    pub members: Option<u16>,
+    /// The total that the slice's channels have reported.
+    pub wanted_ns: u64,
+    /// The sum of the other slices' caps, if all have one and their windows do not overlap.
+    pub neighbours: Option<f64>,
+}
+
+/// What held for all the samples of one reading.
+#[derive(Clone, Copy)]
+struct Setting {
+    opening: f64,
+    /// The share of the time in which the slice wanted the card.
+    wanted: f64,
+    neighbours: Option<f64>,
+    /// Neighbours with no window of their own fill the card, and so take part of this slice's. How often the slice is
+    /// on the card then tells what is left to it.
+    shares_window: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Meter {
-    /// Zero until the slice's first context, and 1 while it has no cap.
     cap: f64,
+    pub state: State,
     credit: f64,
-    absence: f64,
+    slack: f64,
     crowded_for: f64,
-    /// Gated: for how long. Open: how long the card has been pressed; below zero while that is being ignored.
-    timer: f64,
     /// The slice's recent share of the card.
     utilisation: f64,
+    blind_for: f64,
+    members: u16,
+    /// One of the present members has owned a sample, so a sample that names none of them is surely another's.
+    knows_own_samples: bool,
+    /// Zero if there is no telling which samples are new.
     last_sample: u64,
-    /// The monotonic time of the last reading that brought a sample.
+    /// Zero before the first reading.
     read_at: u64,
+    wanted_ns: u64,
+}
+
+#[allow(clippy::cast_possible_truncation, reason = "halves of words")]
+impl Meter {
+    pub fn from_words(cap: f64, words: [u64; METER_STATE_WORDS]) -> Self {
+        let halves = |word: u64| [word, word >> 32].map(|half| f64::from(f32::from_bits(half as u32)));
+        let [balances, recent, flags, last_sample, read_at, wanted_ns] = words;
+        let ([credit, slack], [crowded_for, utilisation], [blind_for, _]) =
+            (halves(balances), halves(recent), halves(flags));
+        let [.., members_low, members_high, state, knows_own_samples] = flags.to_le_bytes();
+        Self {
+            cap,
+            state: [State::Free, State::Watched].get(usize::from(state)).copied().unwrap_or(State::Gated),
+            credit,
+            slack,
+            crowded_for,
+            utilisation,
+            blind_for,
+            members: u16::from_le_bytes([members_low, members_high]),
+            knows_own_samples: knows_own_samples != 0,
+            last_sample,
+            read_at,
+            wanted_ns,
+        }
+    }
+
+    pub fn to_words(self) -> [u64; METER_STATE_WORDS] {
+        let half = |value: f64| u64::from((value as f32).to_bits());
+        let flags = u64::from(self.members) | (self.state as u64) << 16 | u64::from(self.knows_own_samples) << 24;
+        [
+            half(self.credit) | half(self.slack) << 32,
+            half(self.crowded_for) | half(self.utilisation) << 32,
+            half(self.blind_for) | flags << 32,
+            self.last_sample,
+            self.read_at,
+            self.wanted_ns,
+        ]
+    }
 }
 
 impl Meter {
-    pub fn from_words(words: [u64; METER_WORDS]) -> Self {
-        let [cap, credit, absence, crowded_for, timer, utilisation, ..] = words.map(f64::from_bits);
-        let [.., last_sample, read_at] = words;
-        Self { cap, credit, absence, crowded_for, timer, utilisation, last_sample, read_at }
+    /// In the window at exactly the cap.
+    pub fn spent(cap: f64) -> Self {
+        Self { cap, state: State::Gated, ..Self::default() }
     }
 
-    pub fn to_words(self) -> [u64; METER_WORDS] {
-        let bits = [self.cap, self.credit, self.absence, self.crowded_for, self.timer, self.utilisation];
-        let [cap, credit, absence, crowded_for, timer, utilisation] = bits.map(f64::to_bits);
-        [cap, credit, absence, crowded_for, timer, utilisation, self.last_sample, self.read_at]
-    }
-
-    /// The slice makes a context after having had none. The time between counts as idle.
-    pub fn resume(&mut self, cap: f64, now: u64) {
-        let idle = if self.cap > 0.0 { seconds(now.saturating_sub(self.read_at)) } else { f64::MAX };
-        self.set_cap(cap);
-        self.credit = (self.credit + cap * idle).min(self.ceiling());
-        (self.last_sample, self.read_at) = (0, now);
-    }
-
-    /// A lower cap applies at once, not when the credit has run out.
-    pub fn set_cap(&mut self, cap: f64) {
-        if cap < self.cap {
-            (self.credit, self.absence, self.timer) = (self.credit.min(0.0), ABSENCE_START, 0.0);
-        }
-        if cap != self.cap {
-            (self.cap, self.last_sample) = (cap, 0);
-        }
+    /// The meter for a new cap. A lower one applies at once, not when the credit has run out.
+    pub fn with_cap(self, cap: f64, wanted_ns: u64, now: u64) -> Self {
+        let kept = if cap < self.cap { Self { utilisation: self.utilisation, ..Self::spent(cap) } } else { self };
+        Self { cap, last_sample: 0, read_at: now, wanted_ns, ..kept }
     }
 
     /// The part of each period in which the slice may run.
-    pub fn opening(&self, now: u64) -> f64 {
-        if now.saturating_sub(self.read_at) > STALE_NS { self.cap } else { self.window() }
+    pub fn opening(&self) -> f64 {
+        if self.state != State::Gated || self.credit >= self.full_window() {
+            return 1.0;
+        }
+        self.cap / (1.0 - self.credit.max(0.0) / SETTLING)
     }
 
     /// In hundredths of a percent.
     #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "a share, and the cast saturates")]
-    pub fn utilisation(&self, now: u64) -> Option<u16> {
-        (self.cap < 1.0 && now.saturating_sub(self.read_at) <= STALE_NS).then_some((self.utilisation * 1e4) as u16)
+    pub fn utilisation(&self) -> u16 {
+        (self.utilisation * 1e4) as u16
     }
 
     /// How long until the next reading. One costs 1.4 ms, during which the driver keeps the neighbours' gates waiting.
     pub fn reading_interval_ns(&self) -> u64 {
-        if self.crowded_for > 0.0 && self.window() < 1.0 { 800_000_000 } else { 400_000_000 }
+        if self.crowded_for > 0.0 && self.state == State::Gated { 800_000_000 } else { 400_000_000 }
     }
 
-    /// Takes the card's last samples, oldest first. It skips those that it has had. `neighbours` is the sum of the
-    /// other slices' caps, if all have one.
-    pub fn read(&mut self, samples: &[Sample], neighbours: Option<f64>, now: u64) {
-        let Some(newest) = samples.last() else { return };
-        // On the first reading, and when the wall clock was set back, there is no telling which samples are new.
-        if self.last_sample == 0 || newest.time < self.last_sample {
-            self.last_sample = newest.time;
+    /// For how many periods one answer of the channels stands; `None` if they need not be asked.
+    pub fn periods_per_probe(&self) -> Option<u8> {
+        match self.state {
+            State::Free => None,
+            State::Watched if self.slack >= MOST_SLACK - 0.01 => Some(4),
+            State::Watched | State::Gated => Some(1),
         }
-        let window = self.opening(now);
-        for sample in samples {
+    }
+
+    /// Whether a reading now would gate the slice.
+    pub fn is_running_out(&self, wanted_ns: u64, now: u64) -> bool {
+        self.state == State::Watched && self.credit < self.full_window() && self.slack_at(wanted_ns, now) <= 0.0
+    }
+
+    pub fn read(&mut self, reading: &Reading) {
+        if self.read_at == 0 {
+            (self.credit, self.read_at, self.wanted_ns) = (self.ceiling(), reading.now, reading.wanted_ns);
+        }
+        let elapsed = seconds(reading.now.saturating_sub(self.read_at));
+        let wanted = seconds(reading.wanted_ns.wrapping_sub(self.wanted_ns)) / elapsed.max(0.1);
+        self.slack = self.slack_at(reading.wanted_ns, reading.now).clamp(0.0, MOST_SLACK);
+        (self.read_at, self.wanted_ns) = (reading.now, reading.wanted_ns);
+        // The samples of a process that has gone name nobody that the slice still knows.
+        self.knows_own_samples = reading.members == Some(self.members)
+            && (self.knows_own_samples || reading.samples.iter().any(|sample| sample.is_ours));
+        self.members = reading.members.unwrap_or_default();
+
+        // The wall clock may have been set back.
+        let newest = reading.samples.last().map(|sample| sample.time);
+        if let Some(newest) = newest.filter(|&newest| self.last_sample == 0 || newest < self.last_sample) {
+            self.last_sample = newest;
+        } else {
+            self.blind_for += elapsed;
+        }
+        let is_full = reading.samples.iter().rev().take(FULL_SAMPLES).all(|sample| sample.busy > 0.95);
+        let shares_window = is_full && reading.neighbours.is_none() && self.knows_own_samples;
+        let setting = Setting { opening: self.opening(), wanted, neighbours: reading.neighbours, shares_window };
+        for sample in reading.samples {
             if sample.time > self.last_sample {
-                let span = seconds(sample.time - self.last_sample).clamp(0.01, 1.0);
-                if window < 1.0 {
-                    self.spend_gated(sample, span, window)
-                } else {
-                    self.spend_open(sample, span, neighbours)
-                }
-                (self.last_sample, self.read_at) = (sample.time, now);
+                self.spend(sample, seconds(sample.time - self.last_sample), setting);
+                (self.last_sample, self.blind_for) = (sample.time, 0.0);
             }
         }
-    }
-
-    /// The samples could not be had.
-    pub fn fail(&mut self) {
-        (self.credit, self.last_sample, self.read_at) = (self.credit.min(0.0), 0, 0);
-    }
-
-    fn spend_open(&mut self, sample: &Sample, span: f64, neighbours: Option<f64>) {
-        let used = if sample.owner == Owner::NotThisSlice { 0.0 } else { sample.busy };
-        self.note(used, sample.busy - used > 0.05, span);
-        let was_open = self.credit >= self.full_window();
-        self.earn(used, span);
-        let pressed = self.crowded_for > 0.0 && neighbours.is_some_and(|caps| sample.busy >= caps + 0.9 * self.cap);
-        self.timer = if pressed { self.timer + span } else { (self.timer + span).min(0.0) };
-        if self.timer >= PRESSED_FOR && sample.owner == Owner::ThisSlice {
-            self.credit = self.credit.min(self.full_window() - 0.1);
+        if self.blind_for >= LONGEST_BLIND || newest.is_none() {
+            let (worst, span) = (Sample { time: 0, busy: 1.0, is_ours: false }, core::mem::take(&mut self.blind_for));
+            self.knows_own_samples = false;
+            self.spend(&worst, span, Setting { shares_window: false, ..setting });
         }
-        if was_open && self.credit < self.full_window() {
-            // Straight to the window in which this demand would get the cap, less what was overspent.
-            let demand = if self.crowded_for > 0.0 { 1.0 } else { used };
-            self.credit += SETTLING * (1.0 - demand) - self.full_window();
-            (self.absence, self.timer) = (ABSENCE_START, 0.0);
-        }
+        self.decide(reading.samples.last().map_or(1.0, |sample| sample.busy));
     }
 
-    fn spend_gated(&mut self, sample: &Sample, span: f64, window: f64) {
-        let crowded = sample.busy > most_alone(window, span) + 0.03;
-        self.note(if crowded { window } else { sample.busy }, crowded, span);
-        // What neighbours did is no debt of this slice's; it only keeps the window from widening.
-        let floor = if self.crowded_for > 0.0 { self.credit.min(-0.1) } else { DEEPEST_DEBT };
-        self.earn(sample.busy, span);
-        self.credit = self.credit.max(floor);
-
-        let present = if sample.owner == Owner::NotThisSlice { 0.0 } else { 1.0 };
-        self.absence = (self.absence + (ABSENT_BELOW * self.cap - present) * span).max(ABSENCE_FLOOR);
-        self.timer += span;
-        if self.crowded_for > 0.0 && sample.owner != Owner::Unknown {
-            if self.absence >= ABSENCE_ENOUGH {
-                (self.credit, self.timer) = (self.ceiling(), -PRESSED_REST);
-            } else if self.timer >= TRIAL_EVERY {
-                (self.credit, self.timer) = (self.full_window() + 0.1, 0.0);
-            }
-        }
+    /// How much of the card's time in these samples may have been the slice's.
+    pub fn most_used(&self, samples: &[Sample]) -> f64 {
+        let ours = samples.iter().filter(|sample| sample.is_ours || !self.knows_own_samples);
+        if samples.is_empty() { 1.0 } else { ours.map(|sample| sample.busy).sum::<f64>() / samples.len() as f64 }
     }
 
-    fn note(&mut self, used: f64, crowded: bool, span: f64) {
-        self.utilisation += (used - self.utilisation) * (span / 1.5);
+    fn spend(&mut self, sample: &Sample, span: f64, setting: Setting) {
+        let Setting { opening, wanted, neighbours, shares_window } = setting;
+        let is_anothers = self.knows_own_samples && !sample.is_ours;
+        let (crowded, paid, floor, shown);
+        if opening < 1.0 {
+            // Nobody owns a sample that ends while the gate is closed, so the slice pays for those too.
+            let most = most_alone(opening, span.min(1.0));
+            crowded = sample.busy > most + 0.03;
+            (paid, floor, shown) = if shares_window && crowded {
+                let present = f64::from(sample.is_ours);
+                (self.cap + (present - self.cap) * DAMPING, DEEPEST_DEBT, present)
+            } else if crowded {
+                (sample.busy, self.credit.min(NEIGHBOURS_DEBT), opening)
+            } else {
+                (sample.busy, DEEPEST_DEBT, sample.busy)
+            };
+        } else {
+            // The card is busier than the neighbours' caps explain: this slice is at its cap, or they are over theirs.
+            // If it went by its few own samples, many small tenants would be gated one by one, and each would get
+            // little of a window that the rest still use.
+            let is_pressed = neighbours.is_some_and(|caps| sample.busy >= caps + 0.9 * self.cap);
+            crowded = is_anothers && sample.busy > 0.05;
+            (paid, floor) = (if is_anothers && !is_pressed { 0.0 } else { sample.busy }, DEEPEST_DEBT);
+            shown = match self.state {
+                _ if is_anothers => 0.0,
+                State::Watched if crowded || self.crowded_for > 0.0 || !sample.is_ours => wanted.min(sample.busy),
+                _ => sample.busy,
+            };
+        }
+        self.utilisation += (shown - self.utilisation) * (span / 1.5).min(1.0);
         self.crowded_for = if crowded { CROWDED_FOR } else { (self.crowded_for - span).max(0.0) };
+        self.credit = (self.credit + (self.cap - paid) * span).min(self.ceiling()).max(floor);
     }
 
-    fn earn(&mut self, used: f64, span: f64) {
-        self.credit = (self.credit + (self.cap - used) * span).min(self.ceiling()).max(DEEPEST_DEBT);
-    }
-
-    fn window(&self) -> f64 {
-        if self.cap >= 1.0 || self.credit >= self.full_window() {
-            return 1.0;
+    /// `busy` is the card's last figure.
+    fn decide(&mut self, busy: f64) {
+        let first_slack = FIRST_SLACK * (1.0 - self.cap);
+        let (has_credit, has_slack) = (self.credit >= self.full_window(), self.slack >= first_slack);
+        let is_rested = self.credit >= self.ceiling() - 1e-3;
+        match self.state {
+            State::Free if !has_credit => (self.state, self.slack) = (State::Watched, first_slack),
+            State::Watched if has_slack && is_rested => self.state = State::Free,
+            State::Watched if !has_credit && self.slack <= 0.0 => {
+                // Straight to the window in which this demand would get the cap, less what was overspent.
+                let demand = if self.crowded_for > 0.0 { 1.0 } else { busy };
+                self.credit = (self.credit + SETTLING * (1.0 - demand) - self.full_window()).max(NEIGHBOURS_DEBT);
+                // The next sample began while the gate was open, and would look like a neighbour's work.
+                (self.state, self.last_sample) = (State::Gated, 0);
+            }
+            State::Gated if is_rested || has_slack => self.state = State::Watched,
+            _ => {}
         }
-        self.cap / (1.0 - self.credit.max(0.0) / SETTLING)
+    }
+
+    fn slack_at(&self, wanted_ns: u64, now: u64) -> f64 {
+        // With no neighbour the samples are the better witness, and chance must not overrule them.
+        let rate = if self.state == State::Gated && self.crowded_for <= 0.0 { self.cap / 2.0 } else { self.cap };
+        self.slack + rate * seconds(now.saturating_sub(self.read_at)) - seconds(wanted_ns.wrapping_sub(self.wanted_ns))
     }
 
     /// The credit at which the window is the whole period.
@@ -208,7 +295,7 @@ impl Meter {
     }
 
     fn ceiling(&self) -> f64 {
-        self.full_window() + if self.crowded_for > 0.0 { CROWDED_SLACK } else { BURST * (1.0 - self.cap) }
+        self.full_window() + if self.crowded_for > 0.0 { CROWDED_BURST } else { BURST * (1.0 - self.cap) }
     }
 }
 

@@ -1,11 +1,12 @@
 //! Sharing out the card's time, by acting on this process's own channels.
 //!
 //! A cap closes them for part of each period; a weight or a priority sets their time slice. The decisions are pure,
-//! in `meter`, `pacer` and `turn`. One thread carries them out, and with no cap it sleeps until the policy changes.
+//! in `meter`, `pacer`, `prober` and `turn`. One thread carries them out. With no cap it sleeps until the policy changes.
 
 mod context;
 mod meter;
 mod pacer;
+mod prober;
 #[cfg(test)]
 mod tests;
 mod thread;
@@ -17,16 +18,16 @@ use core::fmt;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gpuslice_region::{GpuPolicy, LogLevel, MAX_GPUS};
+use gpuslice_region::{LogLevel, MAX_GPUS};
 
 use crate::account::{Account, Refused};
-use crate::driver::Name;
-use crate::sys::{self, Mutex};
+use crate::driver::{Name, abi};
+use crate::sys::{self, Mutex, clock};
 pub use context::Place;
 use context::{Channels, Context};
-use meter::Meter;
 
 const EVERYONE: u32 = i32::MAX.cast_unsigned();
+const NO_CLOCK: &str = "a compute cap needs the system call clock_gettime; allow it in the container's seccomp profile";
 
 #[derive(Default)]
 pub struct Gate {
@@ -47,10 +48,14 @@ impl Gate {
 
     /// Makes sure that a new context can be held to the slice's limits.
     pub fn admit(&self, account: &Account, place: Place) -> Result<(), Refused> {
-        if account.slice.gpu(place.gpu).window.is_some()
-            && let Err(failure) = place.try_gate()
-        {
-            denied(account, format_args!("the control that a compute cap needs ({failure})"))?;
+        if account.slice.gpu(place.gpu).window.is_some() {
+            if clock::wall() == 0 {
+                account.slice.error(format_args!("refused the GPU: {NO_CLOCK}"));
+                return Err(Refused);
+            }
+            if let Err(failure) = place.try_gate() {
+                denied(account, format_args!("the control that a compute cap needs ({failure})"))?;
+            }
         }
         if !*self.started.lock() {
             account.slice.error(format_args!("refused the GPU: cannot start the thread that shares out its time"));
@@ -59,27 +64,45 @@ impl Gate {
         account.set_contexts(place.gpu, self.counts.lock()[place.gpu])
     }
 
+    /// A channel in a group that this process did not make: a client of an MPS server runs in the server's. Closing it
+    /// would stall every other client. It is refused with no cap too, since a slice can be given one at any time.
+    pub fn admit_foreign_channel(&self, account: &Account) -> Result<(), Refused> {
+        if account.slice.policy().allow_denied_controls {
+            return Ok(());
+        }
+        account.slice.error(format_args!(
+            "refused the GPU: a client of an MPS server cannot be held to a share of the card's time; set \
+             CUDA_MPS_PIPE_DIRECTORY=/dev/null to run without the server"
+        ));
+        Err(Refused)
+    }
+
     pub fn add_context(&self, account: &Account, group: Name, place: Place) {
-        let (ledger, gpu, now) = (&account.slice.ledger, place.gpu, sys::now());
-        let policy = account.slice.gpu(gpu);
+        let policy = account.slice.gpu(place.gpu);
         if policy.window.is_some() || policy.time_slice_us.is_some() {
-            account.sweep(gpu);
+            account.sweep(place.gpu);
         }
-        if ledger.contexts(gpu) == 0 {
-            let mut meter = Meter::from_words(ledger.meter(gpu));
-            meter.resume(cap(&policy), now);
-            ledger.set_meter(gpu, meter.to_words(), None);
-        }
-        self.contexts.lock().push(Context::new(group, place, now));
-        self.recount(account, gpu, |count| count + 1);
+        account.slice.ledger.note_context_made();
+        self.contexts.lock().push(Context::new(group, place, sys::now()));
+        self.recount(account, place.gpu, |count| count + 1);
     }
 
-    pub fn add_channel(&self, group: Name, channel: u32) {
-        self.with(group, |context| context.channels.push(channel));
+    pub fn add_channel(&self, group: Name, channel: u32, class: u32) {
+        self.with(group, |context| {
+            context.channels.push(channel);
+            context.shows_pending_work |= class == abi::CLASS_HOPPER_CHANNEL;
+        });
     }
 
-    pub fn scheduled(&self, group: Name) {
-        self.with(group, |context| context.ready_at = 0);
+    /// The context can run from now on. A short job must not be over before the gate's thread has heard of it.
+    pub fn scheduled(&self, account: &Account, group: Name) {
+        let gpu = self.with(group, |context| {
+            context.ready_at = 0;
+            context.place.gpu
+        });
+        if gpu.is_some_and(|gpu| account.slice.gpu(gpu).window.is_some()) {
+            account.slice.bell().wake(EVERYONE);
+        }
     }
 
     /// Sets the slice's own time slice again, after the program has set another.
@@ -112,7 +135,7 @@ impl Gate {
         let mut contexts = self.contexts.lock();
         // All of them: freeing a channel may wait for the card, and nothing can open the others meanwhile.
         for context in contexts.iter_mut().filter(|context| context.state != Channels::Open) {
-            context.forced_open_at.get_or_insert(sys::now());
+            context.forced_open_at.get_or_insert(clock::wall());
             let _ = context.open();
             // The gate's thread then closes what is left as soon as it gets the lock, and not a period later.
             account.slice.bell().wake(EVERYONE);
@@ -175,14 +198,6 @@ fn ring_if_turns_change(account: &Account, gpu: usize) {
     if turn(contexts.saturating_sub(1)) != turn(contexts + 1) {
         account.slice.bell().wake(EVERYONE);
     }
-}
-
-fn cap(policy: &GpuPolicy) -> f64 {
-    policy.window.map_or(1.0, |window| share(window.length_percent))
-}
-
-fn share(percent: u8) -> f64 {
-    f64::from(percent) / 100.0
 }
 
 /// The driver denies a control. That ends the process's use of the GPU, unless the config allows it.

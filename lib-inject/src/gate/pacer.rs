@@ -3,18 +3,18 @@
 /// The card's samples come each 200 ms, and this is that divided by the golden ratio, so they fall evenly over the
 /// period. It is as long as it is because a closing and an opening cost 1 ms of CPU.
 pub const PERIOD_NS: u64 = 123_607_000;
-const PERIOD: i64 = PERIOD_NS.cast_signed();
+pub const PERIOD: i64 = PERIOD_NS.cast_signed();
 /// Time lost to a late opening is made up only this far, since it is taken from the next neighbour's window.
 const MOST_OWED: i64 = -3_000_000;
 const MOST_OVERRUN: i64 = 10_000_000_000;
 /// Not worth opening for.
 const SHORTEST_RUN: i64 = 200_000;
 
-/// A part of each period of the monotonic clock.
+/// A part of each period of the wall clock.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
-    start: i64,
-    length: i64,
+    pub start: i64,
+    pub length: i64,
 }
 
 impl Span {
@@ -26,6 +26,11 @@ impl Span {
 
     pub fn is_whole(self) -> bool {
         self.length == PERIOD
+    }
+
+    /// The part of so many nanoseconds that lies in the span.
+    pub fn part_of(self, ns: u64) -> u64 {
+        (u128::from(ns) * u128::from(self.length.cast_unsigned()) / u128::from(PERIOD_NS)).try_into().unwrap_or(ns)
     }
 
     /// How much time the span has allowed up to `time`.
@@ -53,15 +58,22 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// Counts the time since the last call, during which the gate was `open`.
-    pub fn count(&mut self, now: u64, open: bool) {
+    /// Counts the time since the last call, of which the process could use the share `open`.
+    #[allow(clippy::cast_possible_truncation, reason = "a share of a time")]
+    pub fn count(&mut self, now: u64, open: f64) {
         let (from, now) = (self.counted_until, now.cast_signed());
         self.counted_until = now;
-        if let Some(span) = self.span {
-            let taken = if open { now - from } else { 0 };
+        if let Some(span) = self.span.filter(|_| now > from) {
+            let taken = ((now - from) as f64 * open) as i64;
             self.overrun =
                 (self.overrun + taken - (span.allowed(now) - span.allowed(from))).clamp(MOST_OWED, MOST_OVERRUN);
         }
+    }
+
+    /// For how long the gate has gone untended, if that is far longer than any plan: the process was stopped.
+    pub fn stall(&self, now: u64) -> Option<u64> {
+        let since = now.saturating_sub(self.counted_until.cast_unsigned());
+        Some(since).filter(|&since| self.span.is_some() && since > 4 * PERIOD_NS)
     }
 
     /// What the gate should do from the time of the last [`count`](Self::count).

@@ -1,10 +1,11 @@
-//! The meter and the pacer together, against a simulated clock and a model of the card.
+//! The meter, the prober and the pacer together, against a simulated clock and a model of the card.
 
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::meter::{Meter, Owner, Sample};
+use super::meter::{Meter, Reading, Sample, State};
 use super::pacer::{Pacer, Span};
+use super::prober::Prober;
 
 const MS: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MS;
@@ -19,6 +20,8 @@ const OPENING: u64 = 4 * TICK;
 enum Samples {
     Matched,
     HostPids,
+    /// They seem to be of the slice's own namespace, and never match.
+    Foreign,
     Failing,
 }
 
@@ -34,6 +37,9 @@ struct Tenant {
     half_a_cpu: bool,
     meter: Meter,
     pacer: Pacer,
+    prober: Prober,
+    span: Span,
+    wanted_ns: u64,
     open: bool,
     /// A control on its way: when it takes effect.
     changes_at: Option<u64>,
@@ -43,11 +49,10 @@ struct Tenant {
     rests_until: u64,
     done: u64,
     closings: u32,
+    probes: u32,
 }
 
 fn busy(cap: u8, start: u8) -> Tenant {
-    let mut meter = Meter::default();
-    meter.resume(f64::from(cap) / 100.0, SECOND);
     Tenant {
         cap,
         start,
@@ -55,8 +60,11 @@ fn busy(cap: u8, start: u8) -> Tenant {
         rest: 0,
         samples: Samples::Matched,
         half_a_cpu: false,
-        meter,
+        meter: Meter::from_words(f64::from(cap) / 100.0, Default::default()),
         pacer: Pacer::default(),
+        prober: Prober::default(),
+        span: Span::default(),
+        wanted_ns: 0,
         open: true,
         changes_at: None,
         wakes_at: 0,
@@ -65,6 +73,7 @@ fn busy(cap: u8, start: u8) -> Tenant {
         rests_until: 0,
         done: 0,
         closings: 0,
+        probes: 0,
     }
 }
 
@@ -76,35 +85,54 @@ fn partly_busy(percent: u64, cap: u8) -> Tenant {
 impl Tenant {
     fn run_gate(&mut self, me: usize, now: u64, neighbours: Option<f64>, history: &[(u64, f64, Option<usize>)]) {
         if self.changes_at.take_if(|&mut at| at <= now).is_some() {
-            self.pacer.count(now, self.open);
+            self.pacer.count(now, self.open.into());
             self.open = !self.open;
+            if !self.open {
+                self.prober.ended_idle = !self.has_work(now);
+            }
         }
         if self.changes_at.is_some() || now < self.wakes_at || self.half_a_cpu && now % (100 * MS) >= 50 * MS {
             return;
         }
-        self.meter.set_cap(f64::from(self.cap) / 100.0);
-        if now >= self.reads_at {
-            self.reads_at = now + self.meter.reading_interval_ns();
-            let owner = |holder| match self.samples {
-                Samples::HostPids => Owner::Unknown,
-                _ if holder == Some(me) => Owner::ThisSlice,
-                _ => Owner::NotThisSlice,
-            };
-            let ring = history[history.len().saturating_sub(72)..].iter();
-            let ring: Vec<_> = ring.map(|&(time, busy, holder)| Sample { time, busy, owner: owner(holder) }).collect();
-            if self.samples == Samples::Failing { self.meter.fail() } else { self.meter.read(&ring, neighbours, now) }
+        if let Some(probe) = self.prober.take(now) {
+            self.probes += u32::from(!probe.is_assumed);
+            // Work that comes while the channels are being closed shows too.
+            if probe.is_assumed || self.has_work(now) || self.has_work(now + 3 * TICK) {
+                self.wanted_ns += self.span.part_of(probe.to - probe.from);
+            }
         }
-        self.pacer.count(now, self.open);
-        let plan = self.pacer.plan(Span::new(self.start, self.meter.opening(now)));
-        self.wakes_at = plan.until.unwrap_or(u64::MAX).min(self.reads_at);
+        if self.cap < 100 && (now >= self.reads_at || self.meter.is_running_out(self.wanted_ns, now)) {
+            self.reads_at = now + self.meter.reading_interval_ns();
+            let ring = history[history.len().saturating_sub(72)..].iter().filter(|_| self.samples != Samples::Failing);
+            let is_ours = |holder| self.samples == Samples::Matched && holder == Some(me);
+            let samples: Vec<_> =
+                ring.map(|&(time, busy, holder)| Sample { time, busy, is_ours: is_ours(holder) }).collect();
+            let members = (self.samples != Samples::HostPids).then_some(1);
+            self.meter.read(&Reading { now, samples: &samples, members, wanted_ns: self.wanted_ns, neighbours });
+            self.meter = Meter::from_words(f64::from(self.cap) / 100.0, self.meter.to_words());
+        }
+        self.pacer.count(now, self.open.into());
+        self.span = Span::new(self.start, self.meter.opening());
+        let plan = self.pacer.plan(self.span);
+        let probe = self.prober.plan(self.span, self.meter.periods_per_probe(), now);
+        self.wakes_at = plan.until.into_iter().chain(probe).fold(self.reads_at, u64::min);
         if plan.open != self.open {
             self.changes_at = Some(now + if plan.open { OPENING } else { CLOSING });
             self.closings += u32::from(!plan.open);
         }
     }
 
+    fn set_cap(&mut self, cap: u8, now: u64) {
+        self.meter = self.meter.with_cap(f64::from(cap) / 100.0, self.wanted_ns, now);
+        (self.cap, self.wakes_at, self.reads_at) = (cap, 0, now + self.meter.reading_interval_ns());
+    }
+
+    fn has_work(&self, now: u64) -> bool {
+        self.work > 0 && now >= self.rests_until
+    }
+
     fn wants_card(&self, now: u64) -> bool {
-        self.open && self.work > 0 && now >= self.rests_until
+        self.open && self.has_work(now)
     }
 
     fn work(&mut self, now: u64) {
@@ -134,7 +162,7 @@ impl Card {
 
     /// Runs for some seconds, and gives each tenant's share of them in percent.
     fn run(&mut self, seconds: f64) -> Vec<f64> {
-        self.tenants.iter_mut().for_each(|tenant| (tenant.done, tenant.closings) = (0, 0));
+        self.tenants.iter_mut().for_each(|tenant| (tenant.done, tenant.closings, tenant.probes) = (0, 0, 0));
         let start = self.now;
         while ((self.now - start) as f64) < seconds * 1e9 {
             self.tick();
@@ -197,7 +225,7 @@ fn a_tenant_below_its_cap_never_meets_the_gate() {
     for (percent, cap) in [(15, 50), (45, 50), (1, 2)] {
         let mut card = Card::new([partly_busy(percent, cap)]);
         card.run(30.0);
-        assert_eq!(card.tenants[0].closings, 0, "{percent}% under {cap}");
+        assert_eq!((card.tenants[0].closings, card.tenants[0].probes), (0, 0), "{percent}% under {cap}");
     }
 }
 
@@ -230,13 +258,15 @@ fn busy_neighbours_each_get_their_cap() {
 }
 
 #[test]
-fn trials_cost_busy_neighbours_little_in_the_long_run() {
-    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 7.0, 300.0), &[20.0, 30.0, 50.0], 1.5);
+fn busy_neighbours_keep_their_caps_in_the_long_run() {
+    assert_near(&settled([busy(20, 0), busy(30, 20), busy(50, 50)], 7.0, 300.0), &[20.0, 30.0, 50.0], 1.0);
 }
 
 #[test]
 fn bursts_after_rests_average_no_more_than_the_cap() {
-    for (work, rest) in [(1000, 1000), (700, 2500), (3000, 4000)] {
+    for (work, rest) in
+        [(1000, 1000), (700, 2500), (3000, 4000), (500, 2500), (300, 700), (200, 1000), (10, 20), (2000, 13_000)]
+    {
         let tenant = Tenant { work: work * MS, rest: rest * MS, ..busy(10, 0) };
         assert_within(settled([tenant], 10.0, 200.0)[0], 5.0..11.0);
     }
@@ -255,18 +285,63 @@ fn a_tenant_that_turns_light_is_let_go() {
 }
 
 #[test]
-fn the_cap_holds_without_samples_and_with_host_pids() {
-    for samples in [Samples::Failing, Samples::HostPids] {
+fn the_cap_holds_whatever_is_wrong_with_the_samples() {
+    for samples in [Samples::Failing, Samples::HostPids, Samples::Foreign] {
         assert_near(&settled([Tenant { samples, ..busy(25, 0) }], 1.5, 10.0), &[25.0], 0.7);
         assert_within(settled([Tenant { samples, ..busy(25, 0) }, busy(100, 0)], 1.5, 100.0)[0], 10.0..25.5);
     }
 }
 
 #[test]
-fn samples_that_stop_coming_end_in_the_fixed_window() {
-    let mut meter = Meter::default();
-    meter.resume(0.25, SECOND);
-    assert_eq!((meter.opening(2 * SECOND), meter.opening(4 * SECOND)), (1.0, 0.25));
+fn samples_that_stop_coming_are_not_believed() {
+    let (mut meter, samples) = (busy(25, 0).meter, [Sample { time: SECOND, busy: 0.0, is_ours: true }]);
+    let states = [1, 2, 3].map(|second| {
+        let (now, wanted_ns) = (second * SECOND, second * SECOND);
+        meter.read(&Reading { now, samples: &samples, members: Some(1), wanted_ns, neighbours: None });
+        meter.state
+    });
+    assert_eq!((states, meter.opening()), ([State::Free, State::Watched, State::Gated], 0.25));
+}
+
+#[test]
+fn a_light_tenant_with_a_small_cap_is_not_held_back_by_what_a_neighbour_does() {
+    for samples in [Samples::Matched, Samples::HostPids, Samples::Foreign, Samples::Failing] {
+        for neighbour in [25, 50, 100] {
+            let light = Tenant { work: 4 * TICK, rest: 20 * MS, samples, ..busy(10, 0) };
+            let mut card = Card::new([light, busy(neighbour, 10)]);
+            card.run(120.0);
+            assert_eq!(card.tenants[0].closings, 0, "beside a cap of {neighbour}");
+        }
+    }
+}
+
+#[test]
+fn beside_neighbours_with_no_cap_a_busy_tenant_gets_its_cap_or_its_even_share() {
+    for (cap, neighbours, wanted) in [(10, 1, 10.0), (25, 1, 25.0), (20, 2, 20.0), (50, 3, 25.0)] {
+        let mut card = Card::new([busy(100, 0)].into_iter().chain((0..neighbours).map(|_| busy(100, 0))));
+        card.tenants[0].set_cap(cap, card.now);
+        card.run(40.0);
+        assert_near(&card.run(240.0)[..1], &[wanted], 1.5);
+    }
+}
+
+#[test]
+fn bursts_beside_a_busy_neighbour_average_no_more_than_the_cap() {
+    for samples in [Samples::Matched, Samples::Foreign] {
+        for (work, rest) in [(1000, 1000), (700, 2500), (300, 700), (100, 400), (10, 20), (3, 10)] {
+            let tenant = Tenant { work: work * MS, rest: rest * MS, samples, ..busy(10, 0) };
+            assert_within(settled([tenant, busy(50, 10)], 10.0, 200.0)[0], 2.0..11.0);
+        }
+    }
+}
+
+#[test]
+fn small_tenants_that_turn_busy_together_settle_together() {
+    let mut card = Card::new((0..12).map(|n| Tenant { work: TICK, rest: 50 * MS, ..busy(8, n * 8) }));
+    card.run(20.0);
+    card.tenants.iter_mut().for_each(|tenant| (tenant.work, tenant.rest) = (40 * MS, 0));
+    card.run(7.0);
+    assert_near(&card.run(10.0), &[8.0; 12], 2.0);
 }
 
 #[test]
@@ -282,7 +357,7 @@ fn a_changed_cap_applies_within_a_period() {
     let mut card = Card::new([busy(100, 0)]);
     card.run(2.0);
     for cap in [25, 75, 10, 100] {
-        (card.tenants[0].cap, card.tenants[0].wakes_at) = (cap, 0);
+        card.tenants[0].set_cap(cap, card.now);
         card.run(0.1236);
         assert_near(&card.run(4.0 * 0.1236), &[cap.into()], 1.5);
     }

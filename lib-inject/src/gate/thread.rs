@@ -1,101 +1,132 @@
-//! The gate's thread: it carries out what the meter and the pacer decide.
+//! The gate's thread: it carries out what the meter, the prober and the pacer decide.
 
+use alloc::vec::Vec;
+use core::fmt;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::{GpuPolicy, LogLevel, MAX_GPUS};
 
-use super::context::{Channels, Context};
+use super::context::{Channels, Context, Place};
 use super::pacer::{PERIOD_NS, Pacer, Span};
+use super::prober::Prober;
 use super::watcher::Watcher;
-use super::{Gate, denied, turn};
+use super::{Gate, NO_CLOCK, denied, turn};
 use crate::account::Account;
 use crate::driver::Failure;
-use crate::sys;
+use crate::sys::clock::wall;
+use crate::{log, sys};
 
 /// A control that fails this often in a row is taken as denied.
 const MOST_FAILURES: u32 = 8;
+/// After so many closings in a row have failed, which takes some seconds, nothing else can hold the cap.
+const MOST_FAILED_CLOSINGS: u32 = 40;
 const RETRY_NS: u64 = 20_000_000;
 
-/// The thread's own state for one card.
+/// The thread's own state for one card, while the process has a context there.
 #[derive(Default)]
 struct Card {
-    watcher: Watcher,
     pacer: Pacer,
-    gated: bool,
+    prober: Prober,
+    span: Option<Span>,
     closed_since: Option<u64>,
     failures: u32,
+    failed_closings: u32,
 }
 
 impl Gate {
     pub fn run(&self, account: &Account) -> ! {
-        let mut cards: [Card; MAX_GPUS] = Default::default();
+        let mut cards: [(Watcher, Card); MAX_GPUS] = Default::default();
         loop {
             // Before the policy, so that one published in between ends the sleep at once.
             let seen = account.slice.sequence();
             let policy = account.slice.policy();
             let steps = cards.iter_mut().zip(&policy.gpus).enumerate();
-            let wake_at = steps.filter_map(|(gpu, (card, limits))| self.step(account, gpu, card, limits)).min();
-            account.slice.bell().wait(seen, wake_at);
+            let steps =
+                steps.filter_map(|(gpu, ((watcher, card), limits))| self.step(account, gpu, watcher, card, limits));
+            // No plan reaches further, unless the clock was set back meanwhile.
+            let sleep = steps.min().map(|wake_at| wake_at.saturating_sub(wall()).min(8 * PERIOD_NS));
+            account.slice.bell().wait(seen, sleep);
         }
     }
 
     /// Brings one card's contexts to where they should be now, and says when to look again.
-    fn step(&self, account: &Account, gpu: usize, card: &mut Card, limits: &GpuPolicy) -> Option<u64> {
-        let ledger = &account.slice.ledger;
-        let mut contexts = self.contexts.lock();
-        let Some(place) = contexts.iter().map(|context| context.place).find(|place| place.gpu == gpu) else {
+    fn step(
+        &self,
+        account: &Account,
+        gpu: usize,
+        watcher: &mut Watcher,
+        card: &mut Card,
+        limits: &GpuPolicy,
+    ) -> Option<u64> {
+        let (ledger, is_capped) = (&account.slice.ledger, limits.window.is_some());
+        let mut all = self.contexts.lock();
+        let set_up_by = sys::now();
+        let (mut ready, new): (Vec<_>, Vec<_>) = all
+            .iter_mut()
+            .filter(|context| context.place.gpu == gpu)
+            .partition(|context| context.ready_at <= set_up_by);
+        let Some(place) = ready.iter().chain(&new).map(|context| context.place).next() else {
+            watcher.tend(account, gpu, None, limits);
             *card = Card::default();
             // A capped slice never depends on being woken for a new context.
-            return limits.window.map(|_| sys::now() + PERIOD_NS);
+            return is_capped.then(|| wall() + PERIOD_NS);
         };
-        let meter = card.watcher.meter(account, place, limits);
-        let span = Span::new(limits.window.map_or(0, |window| window.start_percent), meter.opening(sys::now()));
-        if card.gated == span.is_whole() {
-            card.gated = !card.gated;
-            let state = if card.gated { "over its budget: the gate is at work" } else { "within its budget" };
+        if is_capped && wall() == 0 {
+            end_process(account, format_args!("{NO_CLOCK}"));
+        }
+
+        card.catch_up(account, watcher, place, &mut ready);
+        if let Some((probe, (id, span))) = card.prober.take(wall()).zip(watcher.id.zip(card.span))
+            && (probe.is_assumed || ready.iter_mut().any(|context| context.wants_card()))
+        {
+            ledger.note_wanted(id, probe.from, probe.to, |ns| span.part_of(ns));
+        }
+        watcher.tend(account, gpu, Some(place), limits);
+        let span = Span::new(limits.window.map_or(0, |window| window.start_percent), watcher.meter.opening());
+        if card.span.replace(span).is_none_or(Span::is_whole) != span.is_whole() {
+            let state = if span.is_whole() { "within its budget" } else { "over its budget: the gate is at work" };
             account.slice.log(LogLevel::Info, format_args!("on GPU {}, this slice is {state}", limits.nvml_index));
         }
 
-        let here = contexts.iter_mut().filter(|context| context.place.gpu == gpu);
-        if let Some(opened) = here.filter_map(|context| context.forced_open_at.take()).min() {
-            card.count(account, gpu, opened);
-            card.closed_since = None;
-        }
-        card.count(account, gpu, sys::now());
+        card.count(account, gpu, wall());
         let plan = card.pacer.plan(span);
-        let time_slice = turn::time_slice(limits.time_slice_us, ledger.contexts(gpu), card.gated);
-        let now = sys::now();
-        let mut outcome = Ok(());
-        let mut next_ready = None;
-        for context in contexts.iter_mut().filter(|context| context.place.gpu == gpu) {
-            if context.ready_at > now {
-                next_ready = Some(now + PERIOD_NS);
-            } else {
-                outcome = outcome.and(apply(context, plan.open, time_slice));
-            }
+        let time_slice = turn::time_slice(limits.time_slice_us, ledger.contexts(gpu), !span.is_whole());
+        let (mut gated, mut timed) = (Ok(()), Ok(()));
+        for context in &mut ready {
+            gated = gated.and(if plan.open { context.open() } else { context.close() });
+            timed = timed.and(context.set_time_slice(time_slice));
         }
         // The controls' own time counts as the state before them.
-        let counted = sys::now();
-        card.count(account, gpu, counted);
-        let any = |state| contexts.iter().any(|context| context.place.gpu == gpu && context.state == state);
+        let now = wall();
+        card.count(account, gpu, now);
+        let any = |state| ready.iter().any(|context| context.state == state);
         // In doubt the time counts as taken, and the control is sent again.
         let unsure = any(Channels::Unsure);
-        card.closed_since = (any(Channels::Closed) && !unsure).then_some(counted);
+        let closed_since = (any(Channels::Closed) && !unsure).then_some(now);
+        if core::mem::replace(&mut card.closed_since, closed_since).is_none() && closed_since.is_some() {
+            card.prober.ended_idle = !ready.iter_mut().any(|context| context.wants_card());
+        }
+        if !plan.open {
+            card.judge_closing(account, gated);
+        }
 
-        let retry = (self.judge(account, card, outcome, plan.open) || unsure).then_some(now + RETRY_NS);
-        let reading = limits.window.map(|_| ledger.next_reading(gpu).clamp(now, now + 8 * PERIOD_NS));
-        let wanted = limits.window.is_some() || time_slice.is_some();
-        [plan.until, reading, retry.filter(|_| wanted || unsure), next_ready.filter(|_| wanted)]
-            .into_iter()
-            .flatten()
-            .min()
+        let retry = self.judge(account, card, gated.and(timed), plan.open && !span.is_whole()) || unsure;
+        let wanted = is_capped || time_slice.is_some();
+        let times = [
+            plan.until,
+            card.prober.plan(span, watcher.id.and(watcher.meter.periods_per_probe()), now),
+            watcher.id.map(|id| ledger.next_reading(id)),
+            (retry && (wanted || unsure)).then_some(now + RETRY_NS),
+            (wanted && !new.is_empty()).then_some(now + RETRY_NS),
+        ];
+        times.into_iter().flatten().min()
     }
 
     /// Counts failures, and says whether to try again soon.
-    fn judge(&self, account: &Account, card: &mut Card, outcome: Result<(), Failure>, opening: bool) -> bool {
+    fn judge(&self, account: &Account, card: &mut Card, outcome: Result<(), Failure>, in_window: bool) -> bool {
         let Err(failure) = outcome else {
             // Opening what is open sends nothing, and so proves nothing about closing.
-            if !opening || !card.gated {
+            if !in_window {
                 card.failures = 0;
             }
             return false;
@@ -110,15 +141,41 @@ impl Gate {
 }
 
 impl Card {
+    /// Counts what has happened to the channels since the last step.
+    fn catch_up(&mut self, account: &Account, watcher: &mut Watcher, place: Place, contexts: &mut [&mut Context]) {
+        if let Some(opened) = contexts.iter_mut().filter_map(|context| context.forced_open_at.take()).min() {
+            self.count(account, place.gpu, opened);
+            self.closed_since = None;
+        }
+        // A stopped process queues nothing new, so it owes only what the card really did.
+        let now = wall();
+        if let Some(stall) = self.pacer.stall(now).filter(|_| self.closed_since.is_none()) {
+            self.pacer.count(now, watcher.most_used(account, place, stall));
+        }
+    }
+
     fn count(&mut self, account: &Account, gpu: usize, now: u64) {
-        self.pacer.count(now, self.closed_since.is_none());
+        self.pacer.count(now, self.closed_since.is_none().into());
         if let Some(since) = &mut self.closed_since {
             account.slice.ledger.note_held(gpu, core::mem::replace(since, now), now);
         }
     }
+
+    /// Launches pass no request, so a process whose channels cannot be closed can only be ended.
+    fn judge_closing(&mut self, account: &Account, outcome: Result<(), Failure>) {
+        let Err(failure) = outcome else { return self.failed_closings = 0 };
+        self.failed_closings = self.failed_closings.saturating_add(1);
+        if self.failed_closings >= MOST_FAILED_CLOSINGS && !account.slice.policy().allow_denied_controls {
+            let cure = "set allow_denied_controls in gpuslice's config to run without";
+            end_process(
+                account,
+                format_args!("the driver denies the control that a compute cap needs ({failure}); {cure}"),
+            );
+        }
+    }
 }
 
-fn apply(context: &mut Context, open: bool, time_slice: Option<u32>) -> Result<(), Failure> {
-    let gate = if open { context.open() } else { context.close() };
-    gate.and(context.set_time_slice(time_slice))
+fn end_process(account: &Account, why: fmt::Arguments) -> ! {
+    log::write(&account.slice.policy(), LogLevel::Error, format_args!("ended this process: {why}"));
+    sys::process::end()
 }

@@ -1,78 +1,121 @@
-//! Feeding the card's samples to the slice's meter. Whichever process finds a reading due takes it for all.
+//! Keeps the slice's meter in the ledger, and feeds it. Whichever process finds a reading due takes it for all.
 
 use alloc::vec::Vec;
 
+use gpuslice_region::ledger::MeterId;
 use gpuslice_region::{GpuPolicy, LogLevel};
 
+use super::EVERYONE;
 use super::context::Place;
-use super::meter::{Meter, Owner, Sample};
-use super::{cap, share};
+use super::meter::{Meter, Reading, Sample};
 use crate::account::Account;
 use crate::driver::{Failure, SampleLayout, UtilisationSample};
-use crate::sys;
+use crate::sys::clock;
 
 /// The kernel gives the host's PID namespace this inode.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+const NO_CAP: u8 = 100;
 
 #[derive(Default)]
 pub struct Watcher {
+    /// At the last step, in percent.
+    cap: Option<u8>,
+    /// The meter's place in the ledger. With none, the window is fixed.
+    pub id: Option<MeterId>,
+    /// As it was at the last step.
+    pub meter: Meter,
     layout: Option<SampleLayout>,
     warned: bool,
 }
 
 impl Watcher {
-    /// The card's meter for these limits, after a reading if one is due.
-    pub fn meter(&mut self, account: &Account, place: Place, limits: &GpuPolicy) -> Meter {
-        let cap = cap(limits);
-        let (ledger, gpu, now) = (&account.slice.ledger, place.gpu, sys::now());
-        let stored = Meter::from_words(ledger.meter(gpu));
-        let mut meter = stored;
-        meter.set_cap(cap);
-        let due = ledger.next_reading(gpu);
-        if cap < 1.0 && now >= due && ledger.claim_reading(gpu, due, now + meter.reading_interval_ns()) {
+    /// Follows the policy, and takes a reading if one is due. That needs a `place`: a context on the card.
+    pub fn tend(&mut self, account: &Account, gpu: usize, place: Option<Place>, limits: &GpuPolicy) {
+        let (ledger, now) = (&account.slice.ledger, clock::wall());
+        let percent = limits.window.map_or(NO_CAP, |window| window.length_percent);
+        let (cap, is_new) = (share(percent), self.cap.replace(percent).is_some_and(|before| before != percent));
+        if percent == NO_CAP {
+            (self.id, self.meter) = (None, Meter::from_words(cap, Default::default()));
+            if is_new {
+                ledger.set_utilisation(gpu, None);
+            }
+            return;
+        }
+        // A process that never uses this card must not take one of the slice's few meters for it.
+        self.id = place.and_then(|_| ledger.meter_for(gpu, percent, now));
+        let (Some(id), Some(place)) = (self.id, place) else { return self.meter = Meter::spent(cap) };
+        let wanted_ns = ledger.wanted_ns(id);
+        if is_new {
+            self.meter = self.meter.with_cap(cap, wanted_ns, now);
+            ledger.set_meter_state(id, self.meter.to_words());
+            // The next sample began under the old cap.
+            ledger.claim_reading(id, now, now + self.meter.reading_interval_ns());
+        }
+        self.meter = Meter::from_words(cap, ledger.meter_state(id));
+
+        let next = now + self.meter.reading_interval_ns();
+        if ledger.claim_reading(id, if self.meter.is_running_out(wanted_ns, now) { next } else { now }, next) {
             account.sweep(gpu);
-            match self.samples(account, place) {
-                Ok(samples) => meter.read(&samples, limits.neighbours_percent.map(share), now),
-                Err(failure) => {
-                    meter.fail();
-                    if !core::mem::replace(&mut self.warned, true) {
-                        let message = format_args!("no utilisation samples ({failure}); the cap is a fixed window");
-                        account.slice.log(LogLevel::Info, message);
-                    }
-                }
+            let ((samples, members), before) = (self.samples(account, place), self.meter.state);
+            let neighbours = limits.neighbours_percent.map(share);
+            self.meter.read(&Reading { now, samples: &samples, members, wanted_ns, neighbours });
+            ledger.set_meter_state(id, self.meter.to_words());
+            ledger.set_utilisation(gpu, Some(self.meter.utilisation()));
+            if self.meter.state != before {
+                account.slice.bell().wake(EVERYONE);
             }
         }
-        if meter != stored {
-            ledger.set_meter(gpu, meter.to_words(), meter.utilisation(now));
-        }
-        meter
     }
 
-    fn samples(&mut self, account: &Account, place: Place) -> Result<Vec<Sample>, Failure> {
-        let subdevice = place.subdevice()?;
-        let ask = |layout| place.link.samples(subdevice, layout).map(|samples| (layout, samples));
-        let [newest, older @ ..] = SampleLayout::ALL;
-        let (layout, samples) = match self.layout {
-            Some(layout) => ask(layout),
-            None => older.into_iter().fold(ask(newest), |found, layout| found.or_else(|_| ask(layout))),
-        }?;
-        self.layout = Some(layout);
+    /// The most of the card that the slice can have used in the last nanoseconds.
+    pub fn most_used(&mut self, account: &Account, place: Place, last_ns: u64) -> f64 {
+        let (mut samples, _) = self.samples(account, place);
+        let newest = samples.last().map_or(0, |sample| sample.time);
+        samples.retain(|sample| newest - sample.time < last_ns);
+        self.meter.most_used(&samples)
+    }
 
+    /// The samples, and a [`Reading`]'s members.
+    fn samples(&mut self, account: &Account, place: Place) -> (Vec<Sample>, Option<u16>) {
+        let (layout, samples) = match self.ask(place) {
+            Ok(answer) => answer,
+            Err(failure) => {
+                if !core::mem::replace(&mut self.warned, true) {
+                    let message = format_args!("no utilisation samples ({failure}); the card is taken to be busy");
+                    account.slice.log(LogLevel::Info, message);
+                }
+                return (Vec::new(), None);
+            }
+        };
         let owners: Vec<_> = account.slice.ledger.context_owners(place.gpu).collect();
         let on_host = account.pid_namespace == HOST_PID_NAMESPACE;
         // Another container of the pod has PIDs that mean nothing here.
         let one_namespace = owners.iter().all(|&(_, namespace)| namespace == account.pid_namespace);
-        let known = one_namespace && (on_host || layout.translates_pids());
-        let owner = |sample: &UtilisationSample| match owners.iter().any(|&(pid, _)| pid == u64::from(sample.pid)) {
-            _ if !known => Owner::Unknown,
-            true if on_host || !sample.host_pid => Owner::ThisSlice,
-            _ => Owner::NotThisSlice,
-        };
+        let can_match = one_namespace && (on_host || layout.translates_pids());
         let convert = |sample: &UtilisationSample| Sample {
             time: sample.time,
             busy: f64::from(sample.busy.min(10_000)) / 1e4,
-            owner: owner(sample),
+            is_ours: (on_host || !sample.host_pid) && owners.iter().any(|&(pid, _)| pid == u64::from(sample.pid)),
         };
-        Ok(samples.iter().map(convert).collect())
+        // While no context is made, their number can only fall.
+        let [made_low, ..] = account.slice.ledger.contexts_made().to_le_bytes();
+        let [left_low, ..] = account.slice.ledger.contexts(place.gpu).to_le_bytes();
+        (samples.iter().map(convert).collect(), can_match.then_some(u16::from_le_bytes([made_low, left_low])))
     }
+
+    fn ask(&mut self, place: Place) -> Result<(SampleLayout, Vec<UtilisationSample>), Failure> {
+        let subdevice = place.subdevice()?;
+        let ask = |layout| place.link.samples(subdevice, layout).map(|samples| (layout, samples));
+        let [newest, older @ ..] = SampleLayout::ALL;
+        let answer = match self.layout {
+            Some(layout) => ask(layout),
+            None => older.into_iter().fold(ask(newest), |found, layout| found.or_else(|_| ask(layout))),
+        }?;
+        self.layout = Some(answer.0);
+        Ok(answer)
+    }
+}
+
+fn share(percent: u8) -> f64 {
+    f64::from(percent) / 100.0
 }

@@ -56,7 +56,7 @@ impl Call<'_> {
                 total.set(total.get().min(limit));
                 free.set(free.get().min(room));
             }),
-            Request::Schedule(group) => self.send().map(|()| self.limiter.gate.scheduled(group)),
+            Request::Schedule(group) => self.send().map(|()| self.limiter.gate.scheduled(self.account(), group)),
             Request::TimeSlice(group) => self.send().and_then(|()| self.restore_time_slice(group)),
             Request::Other => self.send(),
         };
@@ -91,13 +91,25 @@ impl Call<'_> {
             Made::Context => return self.alloc_context(alloc),
             Made::Device => Some(Kind::Device(None)),
             Made::Subdevice => Some(Kind::Subdevice(None)),
-            Made::Channel => (self.held.objects.kind(alloc.parent) == Some(Kind::Context)).then_some(Kind::Channel),
+            Made::Channel { class } => return self.alloc_channel(alloc, class),
+            Made::OtherGroup => Some(Kind::OtherGroup),
             Made::Other => None,
         };
         self.send()?;
         self.note(alloc.name(), alloc.parent, kind);
-        if kind == Some(Kind::Channel) {
-            self.limiter.gate.add_channel(alloc.parent, alloc.handle.get());
+        Ok(())
+    }
+
+    fn alloc_channel(&mut self, alloc: &Alloc, class: u32) -> Result<(), Stop> {
+        let (gate, parent) = (&self.limiter.gate, self.held.objects.kind(alloc.parent));
+        if parent.is_none() {
+            gate.admit_foreign_channel(self.account()).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
+        }
+        self.send()?;
+        let is_gated = parent == Some(Kind::Context);
+        self.note(alloc.name(), alloc.parent, is_gated.then_some(Kind::Channel));
+        if is_gated {
+            gate.add_channel(alloc.parent, alloc.handle.get(), class);
         }
         Ok(())
     }
@@ -107,7 +119,13 @@ impl Call<'_> {
         let charge = |bytes| Charge { gpu, bytes };
         let forecast = memory.bytes();
         account.charge(charge(forecast))?;
-        self.send().inspect_err(|_| account.credit(charge(forecast)))?;
+        self.send().inspect_err(|stop| {
+            account.credit(charge(forecast));
+            // The card itself is full, as it can be where the config overcommits it.
+            if matches!(stop, Stop::Declined) && self.status.get() == abi::NO_MEMORY {
+                account.slice.ledger.note_refusal(charge(forecast));
+            }
+        })?;
 
         let bytes = memory.bytes();
         if bytes < forecast {

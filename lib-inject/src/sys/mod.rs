@@ -7,6 +7,7 @@ pub mod clock;
 mod file;
 pub mod libc;
 mod mutex;
+pub mod process;
 
 use linux_raw_sys::general::{GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK, SIGPIPE, pollfd, timespec};
 use syscalls::{Errno, Sysno, syscall};

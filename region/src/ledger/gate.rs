@@ -1,8 +1,16 @@
-//! What a slice's gates keep in the ledger: who has a context, the meter, and the time held back.
+//! What a slice's gates keep in the ledger: who has a context, the meters, and the time held back.
 
 use super::account::{Ledger, SlotId, contexts_word};
-use super::layout::{self, AMOUNT, GpuWord, METER_WORDS, with_amount};
+use super::layout::{self, AMOUNT, GpuWord, MAX_METERS, METER_STATE_WORDS, MeterWord, with_amount};
 use crate::Words;
+
+/// No reading or count is set further ahead than this. A time beyond it is from before the clock was set back.
+const FURTHEST_AHEAD_NS: u64 = 2_000_000_000;
+/// A meter that nobody has read for this long may be given to another card or cap.
+const ABANDONED_NS: u64 = 60_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MeterId(usize);
 
 impl<W: Words> Ledger<W> {
     pub fn set_contexts(&self, slot: SlotId, gpu: usize, contexts: u64) {
@@ -23,35 +31,86 @@ impl<W: Words> Ledger<W> {
         })
     }
 
-    /// The words that the gate's meter keeps for a card. They are not read or written as one.
-    pub fn meter(&self, gpu: usize) -> [u64; METER_WORDS] {
-        core::array::from_fn(|index| self.0.load(layout::gpu(gpu, GpuWord::Meter) + index))
+    pub fn note_context_made(&self) {
+        self.0.update(layout::CONTEXTS_MADE, |made| made.wrapping_add(1));
     }
 
-    pub fn set_meter(&self, gpu: usize, words: [u64; METER_WORDS], utilisation: Option<u16>) {
-        for (index, word) in words.into_iter().enumerate() {
-            self.0.store(layout::gpu(gpu, GpuWord::Meter) + index, word);
+    pub fn contexts_made(&self) -> u64 {
+        self.0.load(layout::CONTEXTS_MADE)
+    }
+
+    /// The meter for a cap on a card. A new one has a state of zeros. `None` if all are in use.
+    pub fn meter_for(&self, gpu: usize, cap_percent: u8, now: u64) -> Option<MeterId> {
+        let key = (gpu as u64) << 8 | u64::from(cap_percent);
+        let key_of = |meter: MeterId| self.0.load(layout::meter(meter.0, MeterWord::Key));
+        let meters = || (0..MAX_METERS).map(MeterId);
+        loop {
+            if let Some(meter) = meters().find(|&meter| key_of(meter) == key) {
+                return Some(meter);
+            }
+            let is_abandoned = |&meter: &MeterId| self.next_reading(meter).abs_diff(now) > ABANDONED_NS;
+            let meter = meters().find(|&meter| key_of(meter) == 0).or_else(|| meters().find(is_abandoned))?;
+            // If another process was first, it may have wanted the same key.
+            let old = key_of(meter);
+            if (old == 0 || is_abandoned(&meter)) && self.0.replace(layout::meter(meter.0, MeterWord::Key), old, key) {
+                self.0.store(layout::meter(meter.0, MeterWord::NextReading), now);
+                self.set_meter_state(meter, [0; METER_STATE_WORDS]);
+                return Some(meter);
+            }
         }
+    }
+
+    /// The words are not read or written as one.
+    pub fn meter_state(&self, meter: MeterId) -> [u64; METER_STATE_WORDS] {
+        core::array::from_fn(|index| self.0.load(layout::meter(meter.0, MeterWord::State) + index))
+    }
+
+    pub fn set_meter_state(&self, meter: MeterId, words: [u64; METER_STATE_WORDS]) {
+        for (index, word) in words.into_iter().enumerate() {
+            self.0.store(layout::meter(meter.0, MeterWord::State) + index, word);
+        }
+    }
+
+    /// In hundredths of a percent.
+    pub fn set_utilisation(&self, gpu: usize, utilisation: Option<u16>) {
         self.0.store(layout::gpu(gpu, GpuWord::Utilisation), utilisation.map_or(0, |figure| u64::from(figure) + 1));
     }
 
-    /// The monotonic time at which a card's meter is next to be read.
-    pub fn next_reading(&self, gpu: usize) -> u64 {
-        self.0.load(layout::gpu(gpu, GpuWord::NextReading))
+    pub fn next_reading(&self, meter: MeterId) -> u64 {
+        self.0.load(layout::meter(meter.0, MeterWord::NextReading))
     }
 
-    /// Takes the reading that is `due` for the caller alone, and sets the time of the one after it.
-    pub fn claim_reading(&self, gpu: usize, due: u64, next: u64) -> bool {
-        self.0.replace(layout::gpu(gpu, GpuWord::NextReading), due, next)
+    /// Takes a reading for the caller alone, if one is due by the time `by`, and sets the time of the one after it.
+    pub fn claim_reading(&self, meter: MeterId, by: u64, next: u64) -> bool {
+        let due = self.next_reading(meter);
+        unless_ahead(due, by) <= by && self.0.replace(layout::meter(meter.0, MeterWord::NextReading), due, next)
     }
 
-    /// Counts a span of monotonic time as held back, less what another process of the slice has counted already.
+    pub fn wanted_ns(&self, meter: MeterId) -> u64 {
+        self.0.load(layout::meter(meter.0, MeterWord::WantedNs))
+    }
+
+    /// Counts a span of time as wanted, less what another process has counted already. `open` gives the part of so
+    /// many nanoseconds in which the slice could run.
+    pub fn note_wanted(&self, meter: MeterId, from: u64, to: u64, open: impl Fn(u64) -> u64) {
+        let span = open(self.uncounted(layout::meter(meter.0, MeterWord::WantedUntil), from, to));
+        self.0.update(layout::meter(meter.0, MeterWord::WantedNs), |wanted| wanted.wrapping_add(span));
+    }
+
+    /// Counts a span of time as held back, less what another process has counted already.
     pub fn note_held(&self, gpu: usize, from: u64, to: u64) {
-        let until = layout::gpu(gpu, GpuWord::HeldUntil);
-        let counted = self.0.load(until);
-        if counted < to && self.0.replace(until, counted, to) {
-            let span = to.saturating_sub(from.max(counted));
-            self.0.update(layout::gpu(gpu, GpuWord::HeldNs), |held| held.saturating_add(span));
-        }
+        let span = self.uncounted(layout::gpu(gpu, GpuWord::HeldUntil), from, to);
+        self.0.update(layout::gpu(gpu, GpuWord::HeldNs), |held| held.saturating_add(span));
     }
+
+    /// Moves the time in the word `until` on to `to`, and gives how much of the span that added.
+    fn uncounted(&self, until: usize, from: u64, to: u64) -> u64 {
+        let word = self.0.load(until);
+        let counted = unless_ahead(word, to);
+        if counted < to && self.0.replace(until, word, to) { to.saturating_sub(from.max(counted)) } else { 0 }
+    }
+}
+
+fn unless_ahead(time: u64, now: u64) -> u64 {
+    if time.saturating_sub(now) > FURTHEST_AHEAD_NS { 0 } else { time }
 }

@@ -9,8 +9,10 @@ pub const MAX_SLOTS: usize = 4096;
 pub const MAX_SHARES: usize = 16384;
 /// The file's length in bytes. It is sparse: a small slice touches three pages.
 pub const SIZE: usize = (SHARES + MAX_SHARES * SHARE_WORDS) * 8;
-/// Words of each card that belong to the gate's meter.
-pub const METER_WORDS: usize = 8;
+/// The most meters of one slice. It has one for each card and cap, since a pod's containers can differ in their caps.
+pub const MAX_METERS: usize = 20;
+/// The words of a meter whose meaning is the gate's own.
+pub const METER_STATE_WORDS: usize = 6;
 /// A share's token is a multiple of this: two bytes for each place of an exported descriptor, so that the kernel
 /// never joins the locks of neighbouring places.
 pub const TOKEN_SPAN: u64 = 2 << 16;
@@ -19,8 +21,12 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"gsLEDGER");
 /// How many slots and shares were ever taken, which bounds every scan.
 pub const SLOTS_TAKEN: usize = 2;
 pub const SHARES_TAKEN: usize = 3;
+/// How many contexts were ever made.
+pub const CONTEXTS_MADE: usize = 4;
 const GPUS: usize = 16;
 const GPU_WORDS: usize = 16;
+const METERS: usize = GPUS + MAX_GPUS * GPU_WORDS;
+const METER_WORDS: usize = MeterWord::State as usize + METER_STATE_WORDS;
 pub const SLOTS: usize = 512;
 pub const SLOT_WORDS: usize = 40;
 pub const SHARES: usize = SLOTS + MAX_SLOTS * SLOT_WORDS;
@@ -45,7 +51,8 @@ pub const SHARE_OWNER: usize = 5;
 /// One word for each kind of [`Holder`](super::Holder), written as the owner is; zero for nobody.
 pub const SHARE_HOLDERS: core::ops::Range<usize> = 6..8;
 
-/// The words that a slice keeps for each card.
+/// The words that a slice keeps for each card. The other nine are not free: the limiter of release 0.1.0, which may run
+/// in the same pod, has its meter there.
 #[derive(Clone, Copy, Debug)]
 pub enum GpuWord {
     /// Raised by each charge that is granted.
@@ -55,13 +62,24 @@ pub enum GpuWord {
     LastRefusedBytes,
     /// How long the gate was closed, in nanoseconds.
     HeldNs,
-    /// The monotonic time up to which `HeldNs` is counted, so that processes held together count once.
+    /// The time up to which `HeldNs` is counted, so that processes held together count once.
     HeldUntil,
     /// The meter's figure in hundredths of a percent, plus one; zero while there is none.
     Utilisation,
+}
+
+/// The words of a meter. Times are nanoseconds of the wall clock.
+#[derive(Clone, Copy, Debug)]
+pub enum MeterWord {
+    /// The card's position times 256, plus the cap; zero while the meter is vacant.
+    Key,
     NextReading,
-    /// The first of [`METER_WORDS`].
-    Meter = 8,
+    /// For how long the slice was found to want the card.
+    WantedNs,
+    /// The time up to which `WantedNs` is counted, so that processes that want the card together count once.
+    WantedUntil,
+    /// The first of [`METER_STATE_WORDS`].
+    State,
 }
 
 /// The start of a new ledger. The rest, up to [`SIZE`], is zeros.
@@ -76,6 +94,10 @@ pub const fn token_of(byte: u64) -> u64 {
 
 pub const fn gpu(gpu: usize, word: GpuWord) -> usize {
     GPUS + gpu % MAX_GPUS * GPU_WORDS + word as usize
+}
+
+pub const fn meter(meter: usize, word: MeterWord) -> usize {
+    METERS + meter % MAX_METERS * METER_WORDS + word as usize
 }
 
 pub const fn slot(slot: usize) -> usize {

@@ -17,6 +17,7 @@ mod shares;
 mod usage;
 
 pub use account::{Charge, FEW, Ledger, Liveness, Refusal, SlotId};
-pub use layout::{MAX_SHARES, MAX_SLOTS, METER_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
+pub use gate::MeterId;
+pub use layout::{MAX_SHARES, MAX_SLOTS, METER_STATE_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
 pub use shares::{Holder, Share, ShareId};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

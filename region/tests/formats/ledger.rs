@@ -12,6 +12,9 @@ const WORDS: usize = 295_424;
 const FIRST_OWNER: u64 = 1 << 48;
 const SLOT: usize = 552;
 const SHARE: usize = 164_368;
+const HOUR: u64 = 3_600_000_000_000;
+/// Where the limiter of release 0.1.0 keeps card 1's meter, which nothing else reads.
+const FIRST_METER: std::ops::Range<usize> = 39..48;
 /// On card 1, slot 1 holds 700 bytes and a context, and has moved 300 more to share 2.
 const VERSION_1: [(usize, u64); 25] = [
     (0, u64::from_le_bytes(*b"gsLEDGER")),
@@ -91,13 +94,52 @@ fn version_1_is_written_as_it_was_released() {
     ledger.note_refusal(charge(5000));
     ledger.set_contexts(slot, 1, 1);
     ledger.note_held(1, 20, 50);
-    ledger.set_meter(1, [9, 0, 0, 0, 0, 0, 0, 8], Some(2500));
-    assert!(ledger.claim_reading(1, 0, 77));
+    ledger.set_utilisation(1, Some(2500));
     ledger.move_to_share(slot, ShareId(2), &Share { charge: charge(300), token: 1 << 61, node: 6, origin: 7 });
 
     let words = words.iter().map(|word| word.load(Relaxed)).enumerate();
     let written: Vec<_> = words.filter(|&(_, word)| word != 0 && word != FIRST_OWNER).collect();
-    assert_eq!(written, VERSION_1);
+    assert_eq!(written, VERSION_1.into_iter().filter(|(index, _)| !FIRST_METER.contains(index)).collect::<Vec<_>>());
+}
+
+#[test]
+fn meters_lie_in_words_that_the_first_limiter_never_touches() {
+    let words = mapped(&file(WORDS, &VERSION_1));
+    let ledger = Ledger::open(&words[..]).unwrap();
+    ledger.note_context_made();
+    for cap in 1..=20 {
+        let meter = ledger.meter_for(MAX_GPUS - 1, cap, 5).unwrap();
+        ledger.set_meter_state(meter, [u64::MAX; 6]);
+        ledger.note_wanted(meter, 1, 3, |ns| ns);
+    }
+    let before = mapped(&file(WORDS, &VERSION_1));
+    let changed = (0..WORDS).filter(|&index| words[index].load(Relaxed) != before[index].load(Relaxed));
+    assert!(changed.eq([4].into_iter().chain(272..472)));
+}
+
+#[test]
+fn each_card_and_cap_has_one_meter_and_only_an_abandoned_one_is_given_away() {
+    let words = mapped(&file(WORDS, &VERSION_1[..2]));
+    let ledger = Ledger::open(&words[..]).unwrap();
+    let meters: Vec<_> = (1..=20).map(|cap| ledger.meter_for(0, cap, HOUR).unwrap()).collect();
+    ledger.set_meter_state(meters[1], [7; 6]);
+    assert_eq!((ledger.meter_for(0, 2, HOUR), ledger.meter_for(1, 2, HOUR)), (Some(meters[1]), None));
+
+    assert!(ledger.claim_reading(meters[0], 2 * HOUR, 2 * HOUR));
+    assert_eq!(ledger.meter_for(1, 2, 2 * HOUR), Some(meters[1]));
+    assert_eq!(ledger.meter_state(meters[1]), [0; 6]);
+}
+
+#[test]
+fn time_that_two_processes_want_counts_once_and_a_clock_that_is_set_back_stops_nothing() {
+    let words = mapped(&file(WORDS, &VERSION_1[..2]));
+    let ledger = Ledger::open(&words[..]).unwrap();
+    let meter = ledger.meter_for(0, 25, HOUR).unwrap();
+    for (from, to) in [(HOUR, HOUR + 40), (HOUR, HOUR + 40), (HOUR + 20, HOUR + 60), (0, 100)] {
+        ledger.note_wanted(meter, from, to, |ns| ns / 4);
+    }
+    assert_eq!(ledger.wanted_ns(meter), 15 + 25);
+    assert!(!ledger.claim_reading(meter, HOUR - 1, HOUR) && ledger.claim_reading(meter, 100, 200));
 }
 
 #[test]

@@ -2,9 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use gpuslice_sim_kernel::abi::*;
 use gpuslice_sim_kernel::client::Device;
+use gpuslice_sim_kernel::machine::quirk;
 use gpuslice_sim_kernel::{MIB, Out, PAGE, c_api};
 
 use crate::devices::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR, device};
@@ -50,8 +52,23 @@ pub struct ChannelGroup {
 impl ChannelGroup {
     fn new(device: &Device, engine: u32, channels: usize) -> Result<Self> {
         let mut params = GroupParams { engine, ..GroupParams::zeroed() };
-        let group = Subtree::new(device.device, class::CHANNEL_GROUP, &mut params)?;
-        let channel = |_| Subtree::new(group.handle, class::CHANNEL, &mut ChannelParams { engine, ..Plain::zeroed() });
+        Self::under(Subtree::new(device.device, class::CHANNEL_GROUP, &mut params)?, engine, channels)
+    }
+
+    fn for_compute(device: &Device) -> Result<Self> {
+        let driver = driver()?;
+        let reaches_server = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_none_or(|path| Path::new(&path).is_dir());
+        if !(driver.machine.has(quirk::MPS) && reaches_server) {
+            return Self::new(device, if driver.machine.has(quirk::TURING) { 0 } else { ENGINE_COMPUTE }, 8);
+        }
+        let join = |value| driver.client.touch(device.device, touch::JOIN_SERVER, &mut Word { value });
+        let handle = driver.client.with_new_handle(join).map_err(from_status)?;
+        Self::under(Subtree { parent: device.device, handle }, ENGINE_COMPUTE, 2)
+    }
+
+    fn under(group: Subtree, engine: u32, channels: usize) -> Result<Self> {
+        let class = if driver()?.machine.has(quirk::TURING) { class::TURING_CHANNEL } else { class::CHANNEL };
+        let channel = |_| Subtree::new(group.handle, class, &mut ChannelParams { engine, ..Plain::zeroed() });
         let channels = (0..channels).map(channel).collect::<Result<_>>()?;
         let mut params = ScheduleGroup { enable: 1, ..ScheduleGroup::zeroed() };
         driver()?.client.control(group.handle, command::SCHEDULE_GROUP, &mut params).map_err(from_status)?;
@@ -93,7 +110,7 @@ impl Context {
         let context = Self {
             ordinal,
             device,
-            compute: ChannelGroup::new(&device, ENGINE_COMPUTE, 8)?,
+            compute: ChannelGroup::for_compute(&device)?,
             submitted_ns: 0,
             chunk: None,
             stack_limit: DEFAULT_STACK,

@@ -37,6 +37,7 @@ pub mod class {
     pub const DEVICE: u32 = 0x80;
     pub const SUBDEVICE: u32 = 0x2080;
     pub const CHANNEL_GROUP: u32 = 0xa06c;
+    pub const TURING_CHANNEL: u32 = 0xc46f;
     pub const CHANNEL: u32 = 0xc86f;
 }
 
@@ -50,6 +51,7 @@ pub mod command {
     pub const UTILIZATION_SAMPLES: u32 = 0x2080_2096;
     pub const SCHEDULE_GROUP: u32 = 0xa06c_0101;
     pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
+    pub const CHANNEL_STATE: u32 = 0xb06f_010f;
 }
 
 /// Commands that the real driver does not have: there a program does these things through mapped memory.
@@ -60,6 +62,8 @@ pub mod touch {
     pub const CONTENTS: u32 = 0xffff_0002;
     /// On a device, with `Migration`.
     pub const MIGRATE: u32 = 0xffff_0003;
+    /// On a device, with a new handle: a name for the channel group of an MPS server. A real client duplicates that.
+    pub const JOIN_SERVER: u32 = 0xffff_0004;
 }
 
 /// Indices of `MemoryFigure`.
@@ -159,6 +163,8 @@ layouts! {
     }
     /// `NVA06C_CTRL_TIMESLICE_PARAMS`
     TimeSlice = 8 { microseconds: u64 }
+    /// `NVB06F_CTRL_GET_CHANNEL_HW_STATE_PARAMS`, and a handle for `JOIN_SERVER`
+    Word = 4 { value: u32 }
     /// `NVOS57_PARAMETERS`
     Share = 24 { client: Handle, object: Handle, policy: [u32; 3], status: Status }
     /// `NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS`
@@ -200,7 +206,7 @@ classes! {
     DeviceParams: DEVICE;
     SubdeviceParams: SUBDEVICE;
     GroupParams: CHANNEL_GROUP;
-    ChannelParams: CHANNEL;
+    ChannelParams: CHANNEL, TURING_CHANNEL;
     MemoryParams: VIDEO_MEMORY, SYSTEM_MEMORY;
 }
 

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::abi::{DisableChannels, Handle, Status, Work, status};
 use crate::account::Ticket;
-use crate::machine::Card;
+use crate::machine::{Card, quirk};
 use crate::monotonic_ns;
 use crate::objects::{Kind, Objects, Place};
 use crate::schedule::Queue;
 use crate::timeline::MAX_QUEUES;
 
+const STATE_PENDING: u32 = 4;
 const DEFAULT_TIME_SLICE_US: u64 = 2048;
 const LONGEST_TIME_SLICE_US: u64 = 10_000_000;
 /// How long a dead neighbour's work may go on taking its share.
@@ -87,6 +88,18 @@ impl Objects {
         Ok(())
     }
 
+    /// Only a closed channel tells whether work is left. Here all of a group's channels have the group's work.
+    pub fn channel_state(&self, client: Handle, handle: Handle) -> Result<u32, Status> {
+        if self.machine.has(quirk::STATE_DENIED) {
+            return Err(status::INSUFFICIENT_PERMISSIONS);
+        }
+        let (channel, card) = (self.get(client, handle)?, self.card_of(client, handle)?);
+        let own =
+            |queue: &Queue| (queue.process, queue.client, queue.group) == (self.slot.ticket(), client, channel.parent);
+        let tells = matches!(channel.kind, Kind::Channel { closed: true }) && !self.machine.has(quirk::STATE_BLANK);
+        Ok(if tells && self.machine.schedule(&card).queues.iter().any(own) { STATE_PENDING } else { 0 })
+    }
+
     /// Brings a group up to date with its channels.
     pub fn channels_changed(&mut self, client: Handle, handle: Handle) {
         let any = |wanted| {
@@ -142,6 +155,10 @@ impl Objects {
         let (queues, ticket) = (self.machine.schedule(&card).queues, self.slot.ticket());
         let own = queues.iter().find(|queue| (queue.process, queue.client, queue.group) == (ticket, client, handle));
         work.remaining_ns = own.map_or(0, |queue| queue.remaining_ns);
+        if own.is_none() {
+            // The process may exit now, and work that was never written down would be lost to the samples.
+            self.change_queue(&card, client, handle, |_| ());
+        }
         if queues.len() > 1 && monotonic_ns() > self.reaped_at_ns + REAP_PERIOD_NS {
             self.reaped_at_ns = monotonic_ns();
             // The past is written down first, or the dead would leave it too and their share come back to us.

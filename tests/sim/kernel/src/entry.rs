@@ -128,10 +128,10 @@ fn alloc(objects: &mut Objects, request: &Alloc) -> Result<Handle, Status> {
     match request.class {
         class::DEVICE => objects.add_device(place, params.get_unsized::<DeviceParams>()?.instance),
         class::SUBDEVICE => Ok(objects.add(place, Kind::Subdevice)),
-        class::CHANNEL_GROUP if params.get_unsized::<GroupParams>()?.engine == ENGINE_COMPUTE => {
+        class::CHANNEL_GROUP if params.get_unsized::<GroupParams>()?.engine <= ENGINE_COMPUTE => {
             objects.add_compute_group(place)
         }
-        class::CHANNEL => Ok(objects.add_channel(place)),
+        class::CHANNEL | class::TURING_CHANNEL => Ok(objects.add_channel(place)),
         class::VIDEO_MEMORY => {
             let params: &mut MemoryParams = params.get_unsized()?;
             memory(objects, place, params.flags, params.attr, &mut params.size)
@@ -180,6 +180,13 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
             objects.set_time_slice(client, object, params.get::<TimeSlice>()?.microseconds)?;
         }
         (command::SCHEDULE_GROUP, Kind::Group(_) | Kind::Other) => _ = params.get::<ScheduleGroup>()?,
+        (command::CHANNEL_STATE, Kind::Channel { .. }) => {
+            params.get::<Word>()?.value = objects.channel_state(client, object)?
+        }
+        (touch::JOIN_SERVER, _) => {
+            let place = objects.place(client, object, params.get::<Word>()?.value)?;
+            objects.add_compute_group(place)?;
+        }
         (command::UTILIZATION_SAMPLES, Kind::Subdevice) => machine.write_samples(&card?, params.bytes()?)?,
         (touch::WORK, _) => objects.work(client, object, params.get()?)?,
         (touch::CONTENTS, _) => objects.contents(client, object, params.get()?)?,

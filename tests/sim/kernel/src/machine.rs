@@ -31,6 +31,11 @@ pub mod quirk {
     pub const NVML_FAILS_IN_CONTAINERS: u32 = 2;
     pub const UTILIZATION_FAILS: u32 = 4;
     pub const CONTROLS_DENIED: u32 = 8;
+    pub const FOREIGN_SAMPLES: u32 = 16;
+    pub const STATE_DENIED: u32 = 32;
+    pub const STATE_BLANK: u32 = 64;
+    pub const TURING: u32 = 128;
+    pub const MPS: u32 = 256;
 }
 
 /// Bits of `Card::quirks`.

@@ -51,6 +51,7 @@ impl Machine {
         for sample in self.schedule(card).samples {
             let place = u32::try_from(sample.time_ns / SAMPLE_PERIOD_NS % RING_LENGTH as u64).unwrap_or(0);
             let pid = self.process(sample.holder).and_then(|slot| view.reported_pid(self, slot)).unwrap_or(NOBODY);
+            let pid = if self.has(quirk::FOREIGN_SAMPLES) { pid.saturating_add(1 << 23) } else { pid };
             let bytes = &mut ring[place as usize * size..];
             bytes[..8].copy_from_slice(&self.wall_clock_ns(sample.time_ns).to_le_bytes());
             bytes[engine..][..4].copy_from_slice(&sample.busy.to_le_bytes());

@@ -85,8 +85,9 @@ impl Schedule {
     fn take_sample(&mut self, number: u64) {
         let busy_ns = self.busy_ns - std::mem::replace(&mut self.busy_at_sample_ns, self.busy_ns);
         let busy = (busy_ns.min(SAMPLE_PERIOD_NS) * 10_000 / SAMPLE_PERIOD_NS).try_into().unwrap_or(0);
-        // Whose turn it is: steps of the golden ratio fall on each queue in proportion to its weight.
-        let point = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        // Whose turn it is: steps of the square root of three fall on each queue in proportion to its weight. Those
+        // of the golden ratio would keep step with the gate.
+        let point = number.wrapping_mul(0xbb67_ae85_84ca_a73b) >> 32;
         let mut left = (point * self.total_weight()) >> 32;
         let has_turn = |queue: &&Queue| left.checked_sub(queue.weight).map(|rest| left = rest).is_none();
         let holder = self.queues.iter().find(has_turn).map_or(self.resident, |queue| queue.process);

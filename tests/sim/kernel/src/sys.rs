@@ -7,12 +7,19 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
+/// The host's monotonic clock: a kernel's own time is in no time namespace.
 pub fn monotonic_ns() -> u64 {
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| {
+        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        let mut fields = offsets.split_ascii_whitespace().skip(1).map(|field| field.parse().unwrap_or(0));
+        fields.next().unwrap_or(0) * 1_000_000_000 + fields.next().unwrap_or(0)
+    });
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is writable.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec.unsigned_abs() * 1_000_000_000 + time.tv_nsec.unsigned_abs()
+    (time.tv_sec * 1_000_000_000 + time.tv_nsec - *OFFSET).unsigned_abs()
 }
 
 /// Maps the start of `file` for good. The call is raw, as a real kernel's work is not seen by interposers.

@@ -47,6 +47,26 @@ pub struct Options {
     /// Deny the controls that close channels and set the time slice
     #[arg(long)]
     deny_controls: bool,
+    /// Give utilisation samples whose PIDs are nobody's, as in a vGPU guest
+    #[arg(long)]
+    foreign_samples: bool,
+    /// What a closed channel says of its work
+    #[arg(long, value_enum, default_value = "working")]
+    channel_state: ChannelState,
+    /// Make channels as libcuda does before Ampere: of an older class, in a group that names no engine
+    #[arg(long)]
+    turing: bool,
+    /// Let contexts join an MPS server, unless CUDA_MPS_PIPE_DIRECTORY names something that is no folder
+    #[arg(long)]
+    mps: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum ChannelState {
+    Working,
+    Denied,
+    /// Always that it has none
+    Blank,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -99,7 +119,12 @@ fn describe(options: &Options) -> Result<Description> {
     description.quirks = bit(options.nvml_pids == Pids::Host, quirk::NVML_HOST_PIDS)
         | bit(options.nvml == Nvml::HostOnly, quirk::NVML_FAILS_IN_CONTAINERS)
         | bit(options.nvml == Nvml::NoUtilization, quirk::UTILIZATION_FAILS)
-        | bit(options.deny_controls, quirk::CONTROLS_DENIED);
+        | bit(options.deny_controls, quirk::CONTROLS_DENIED)
+        | bit(options.foreign_samples, quirk::FOREIGN_SAMPLES)
+        | bit(options.channel_state == ChannelState::Denied, quirk::STATE_DENIED)
+        | bit(options.channel_state == ChannelState::Blank, quirk::STATE_BLANK)
+        | bit(options.turing, quirk::TURING)
+        | bit(options.mps, quirk::MPS);
     for (index, &memory) in options.cards.iter().enumerate() {
         let mut uuid = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut uuid)?;
