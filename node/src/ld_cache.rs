@@ -3,22 +3,9 @@
 #![forbid(unsafe_code)]
 
 use std::cmp::Ordering;
-use std::ffi::CStr;
 
-pub const PATH: &str = "/etc/ld.so.cache";
-
-/// Every glibc since 2.2 reads this format. Before 2.32, `ldconfig` wrote a table in an older one ahead of it.
-const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
-const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
-const HEADER_BYTES: usize = 48;
-const ENTRY_BYTES: usize = 24;
-/// An ELF library for libc 6, and this machine's 64-bit ABI.
-const NATIVE: u32 = if cfg!(target_arch = "aarch64") { 0x0a03 } else { 0x0303 };
-/// Marks a variant under `glibc-hwcaps`, whose name is in a section that is not kept. The plain library remains.
-const HWCAPS_VARIANT: u64 = 1 << 62;
-/// Bounds on what a crafted cache can make us hold. Real ones have a few thousand entries.
-const MOST_ENTRIES: usize = 32_768;
-const LONGEST_STRING: usize = 1024;
+pub use gpuslice_region::ld_cache::PATH;
+use gpuslice_region::ld_cache::{self, ENTRY_BYTES, HEADER_BYTES, MAGIC, NATIVE};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
@@ -38,24 +25,10 @@ impl Entry {
     }
 }
 
-/// The entries that can be read. The loader, too, treats a damaged cache as an empty one.
 pub fn parse(file: &[u8]) -> Vec<Entry> {
-    let start = match word(file, 12) {
-        Some(old_entries) if file.starts_with(OLD_MAGIC) => (16 + 12 * old_entries as usize).next_multiple_of(8),
-        _ => 0,
-    };
-    let Some(cache) = file.get(start..).filter(|cache| cache.starts_with(MAGIC)) else { return Vec::new() };
-    let string = |offset: u32| {
-        let rest = cache.get(offset as usize..)?;
-        Some(CStr::from_bytes_until_nul(&rest[..rest.len().min(LONGEST_STRING)]).ok()?.to_str().ok()?.to_owned())
-    };
-    let entry = |bytes: &[u8]| {
-        let hwcap = u64::from_le_bytes(*bytes.last_chunk()?);
-        Some(Entry { flags: word(bytes, 0)?, name: string(word(bytes, 4)?)?, path: string(word(bytes, 8)?)?, hwcap })
-    };
-    let count = (word(cache, MAGIC.len()).unwrap_or(0) as usize).min(MOST_ENTRIES);
-    let table = cache.get(HEADER_BYTES..).unwrap_or_default().chunks_exact(ENTRY_BYTES).take(count);
-    table.filter_map(entry).filter(|entry| entry.hwcap & HWCAPS_VARIANT == 0).collect()
+    let owned =
+        |ld_cache::Entry { name, path, flags, hwcap }| Entry { name: name.into(), path: path.into(), flags, hwcap };
+    ld_cache::entries(file).map(owned).collect()
 }
 
 /// A cache in which `ours` come before any of `theirs` with the same name.
@@ -102,10 +75,6 @@ fn compare(mut a: &[u8], mut b: &[u8]) -> Ordering {
     a.len().cmp(&b.len())
 }
 
-fn word(bytes: &[u8], offset: usize) -> Option<u32> {
-    Some(u32::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -134,7 +103,8 @@ mod tests {
     #[test]
     fn a_cache_behind_the_old_table_is_read() {
         let entries = vec![entry("liba.so.10", "/lib"), entry("liba.so.9", "/lib")];
-        let file = [OLD_MAGIC, &[0], &2u32.to_le_bytes(), &[0; 24], &merge(Vec::new(), entries.clone())].concat();
+        let file =
+            [ld_cache::OLD_MAGIC, &[0], &2u32.to_le_bytes(), &[0; 24], &merge(Vec::new(), entries.clone())].concat();
         assert_eq!(parse(&file), entries);
     }
 

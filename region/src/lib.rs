@@ -8,7 +8,9 @@
 
 extern crate alloc;
 
+pub mod ld_cache;
 pub mod ledger;
+pub mod mark;
 mod policy;
 pub mod policy_file;
 mod time_slices;
