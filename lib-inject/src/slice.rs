@@ -12,7 +12,7 @@ use linux_raw_sys::general::{O_RDONLY, O_RDWR};
 use syscalls::Errno;
 
 use crate::log::{self, Throttle};
-use crate::sys::{File, Futex, Mutex};
+use crate::sys::{self, File, Futex, Mutex};
 
 type Mapped = &'static [AtomicU64];
 
@@ -28,6 +28,8 @@ pub struct Slice {
 /// Why the slice cannot be opened. The process then gets no GPU.
 #[derive(Debug)]
 pub enum OpenError {
+    /// A system call that the limiter cannot do without has failed.
+    Call(&'static str, Errno),
     File(String, Errno),
     Policy(String, policy_file::Error),
     Ledger(String),
@@ -35,17 +37,33 @@ pub enum OpenError {
 
 impl fmt::Display for OpenError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const RESTART: &str = "restart the container";
+        const ALLOW_IT: &str = "allow it in the seccomp profile";
+        let text = |errno: &Errno| errno.description().unwrap_or("failed");
         match self {
-            Self::File(path, Errno::ENODATA) => write!(f, "{path} is damaged: it is too short"),
-            Self::File(path, errno) => write!(f, "cannot open {path}: {}", errno.description().unwrap_or("failed")),
-            Self::Policy(path, error) => write!(f, "{path}: {error}"),
-            Self::Ledger(path) => write!(f, "{path}: the ledger is damaged"),
+            Self::Call(call, errno) => write!(f, "the limiter's {call} failed: {}; {ALLOW_IT}", text(errno)),
+            Self::File(path, Errno::ENODATA) => write!(f, "{path} is damaged: it is too short; {RESTART}"),
+            Self::File(path, Errno::EROFS) => write!(f, "{path} is read-only here; bind it writable into the sandbox"),
+            Self::File(path, errno @ (Errno::EPERM | Errno::ENOSYS)) => {
+                write!(
+                    f,
+                    "cannot open and map {path}: {}; allow openat, fstat, mmap and madvise in the seccomp profile",
+                    text(errno)
+                )
+            }
+            Self::File(path, errno) => write!(f, "cannot open {path}: {}; {RESTART}", text(errno)),
+            Self::Policy(path, error) => write!(f, "{path}: {error}; {RESTART}"),
+            Self::Ledger(path) => write!(f, "{path}: the ledger is damaged; {RESTART}"),
         }
     }
 }
 
 impl Slice {
     pub fn open(folder: &str) -> Result<Self, OpenError> {
+        // Without it a forked child could pass for its parent, and the host could not name the process.
+        if sys::pid() == 0 {
+            return Err(OpenError::Call("getpid", Errno::EPERM));
+        }
         let map = |path: &str, flags, size| {
             let words = File::open(path, flags).and_then(|file| file.map(size, flags == O_RDWR));
             words.map_err(|errno| OpenError::File(path.into(), errno))

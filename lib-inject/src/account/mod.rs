@@ -150,7 +150,10 @@ impl Account {
     }
 
     fn cannot(&self, what: &str, errno: Errno) -> Refused {
-        self.slice.error(format_args!("refused the GPU: cannot {what}: {}", errno.description().unwrap_or("failed")));
+        let is_denied = matches!(errno, Errno::EPERM | Errno::ENOSYS);
+        let cure = if is_denied { "; allow openat, fstat, fcntl, mmap and madvise in the seccomp profile" } else { "" };
+        let cause = errno.description().unwrap_or("failed");
+        self.slice.error(format_args!("refused the GPU: cannot {what}: {cause}{cure}"));
         Refused
     }
 }

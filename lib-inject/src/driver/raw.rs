@@ -4,6 +4,7 @@ use core::ffi::{c_int, c_ulong, c_void};
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
+use gpuslice_region::mark::MARKED;
 use syscalls::Errno;
 
 use super::abi;
@@ -74,6 +75,11 @@ impl<'a> Ioctl<'a> {
     /// UVM's requests state no size.
     pub(crate) fn uvm_flags(&self) -> Option<Field<'a, u64>> {
         Block::at(self.argument.cast(), 8).filter(|_| self.initialises_uvm())?.field(abi::uvm::FLAGS)
+    }
+
+    /// Sends `UVM_INITIALIZE` so that it passes the container's seccomp rule.
+    pub(crate) fn send_marked(&self, kernel: Kernel) -> Result<c_int, Errno> {
+        Self { request: self.request & 0xffff_ffff | MARKED & !0xffff_ffff, ..*self }.send(kernel)
     }
 
     pub fn send(&self, kernel: Kernel) -> Result<c_int, Errno> {

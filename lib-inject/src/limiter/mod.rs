@@ -72,16 +72,23 @@ impl Limiter {
                 self.account.tend_beacon();
                 outcome
             }
-            None if self.account.slice.policy().allow_unknown_requests => ioctl.send(self.kernel),
-            None => {
-                self.account.slice.error(format_args!(
-                    "refused the GPU: the driver's request {:#x} has a layout that this gpuslice does not know; \
-                     upgrade gpuslice, or set allow_unchecked_driver in its config",
-                    ioctl.number()
-                ));
-                Err(Errno::EINVAL)
-            }
+            None => self.unknown_layout(ioctl),
         }
+    }
+
+    /// The config can let such a request pass, but never one that may take memory or make a context.
+    fn unknown_layout(&self, ioctl: &Ioctl) -> Result<c_int, Errno> {
+        let (slice, number) = (&self.account.slice, ioctl.number());
+        let may_allocate = [abi::alloc::NUMBER, abi::heap::NUMBER, abi::transfer::NUMBER].contains(&number);
+        if !may_allocate && slice.policy().allow_unknown_requests {
+            return ioctl.send(self.kernel);
+        }
+        slice.error(format_args!(
+            "refused the GPU: the driver's request {number:#x} has a layout that this gpuslice does not know; \
+             upgrade gpuslice{}",
+            if may_allocate { "" } else { ", or set allow_unchecked_driver in its config" }
+        ));
+        Err(Errno::EINVAL)
     }
 
     /// The process is ending: its siblings get its part of the slice's turn.
@@ -99,13 +106,13 @@ impl Limiter {
         Serving(&self.calls)
     }
 
-    /// With HMM, a kernel can pull plain `malloc` memory onto the card, and no request would show it.
+    /// With HMM, a kernel can pull plain `malloc` memory onto the card, and no request would show it. It cannot be
+    /// turned off later, when a slice gets a limit, so it is never on.
     fn initialise_uvm(&self, ioctl: &Ioctl) -> Result<c_int, Errno> {
-        let limited = self.account.slice.policy().gpus.iter().any(|gpu| gpu.memory_limit.is_some());
-        if let Some(flags) = ioctl.uvm_flags().filter(|_| limited) {
+        if let Some(flags) = ioctl.uvm_flags() {
             flags.set(flags.get() | abi::uvm::DISABLE_HMM);
         }
-        ioctl.send(self.kernel)
+        ioctl.send_marked(self.kernel)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The next definition of each function that the limiter wraps, and the C convention for errors.
 
-use core::ffi::{CStr, c_int, c_ulong, c_void};
+use core::ffi::{CStr, c_char, c_int, c_ulong, c_void};
 use core::mem::transmute;
 use core::ptr::{NonNull, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,6 +13,7 @@ use crate::sys;
 type Ioctl = unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int;
 type Mmap = unsafe extern "C" fn(usize, usize, c_int, c_int, c_int, i64) -> u64;
 type Munmap = unsafe extern "C" fn(usize, usize) -> c_int;
+type Mount = unsafe extern "C" fn(*const c_char, *const c_char, *const c_char, c_ulong, *const c_void) -> c_int;
 
 const RTLD_NEXT: *mut c_void = usize::MAX as *mut c_void;
 
@@ -122,6 +123,25 @@ pub unsafe fn munmap(at: usize, length: usize) -> Result<c_int, Errno> {
         match transmute::<*mut c_void, Option<Munmap>>(MUNMAP.1.load(Relaxed)) {
             Some(next) => checked(next(at, length), -1),
             None => syscall!(Sysno::munmap, at, length).map(|_| 0),
+        }
+    }
+}
+
+/// # Safety
+/// As for `mount`.
+#[allow(clippy::cast_possible_truncation, reason = "registers")]
+pub unsafe fn mount(
+    source: *const c_char,
+    target: *const c_char,
+    kind: *const c_char,
+    flags: c_ulong,
+    data: *const c_void,
+) -> Result<c_int, Errno> {
+    // SAFETY: RTLD_NEXT is a handle, and the symbol has this signature; the rest is the caller's promise.
+    unsafe {
+        match transmute::<Option<NonNull<c_void>>, Option<Mount>>(sys::libc::symbol(RTLD_NEXT, c"mount")) {
+            Some(next) => checked(next(source, target, kind, flags, data), -1),
+            None => syscall!(Sysno::mount, source, target, kind, flags, data).map(|_| 0),
         }
     }
 }

@@ -16,6 +16,8 @@ use crate::sys;
 pub struct PerProcess<T>(AtomicPtr<Owned<T>>);
 
 struct Owned<T> {
+    /// False once a fork has wiped it.
+    is_whole: bool,
     pid: u32,
     value: T,
 }
@@ -38,7 +40,7 @@ impl<T: Sync> PerProcess<T> {
             // namespace; on a kernel without it, the PID alone tells.
             unsafe {
                 let _ = syscall!(Sysno::madvise, fresh.as_ptr(), size_of::<Owned<T>>(), MADV_WIPEONFORK);
-                fresh.write(Owned { pid: sys::pid(), value: make() });
+                fresh.write(Owned { is_whole: true, pid: sys::pid(), value: make() });
             }
             // If another thread was first, its value serves, and these pages are left unused.
             let _ = self.0.compare_exchange(current, fresh.as_ptr(), AcqRel, Acquire);
@@ -47,8 +49,10 @@ impl<T: Sync> PerProcess<T> {
     }
 
     fn own(owned: *mut Owned<T>) -> Option<&'static T> {
+        // A program may deny itself `getpid` at any time, and then the wipe alone tells.
+        let is_this_process = |pid| [pid, 0].contains(&sys::pid());
         // SAFETY: the pages are never unmapped, and the value is only reached in the process that wrote it.
-        unsafe { (!owned.is_null() && (*owned).pid == sys::pid()).then(|| &(*owned).value) }
+        unsafe { (!owned.is_null() && (*owned).is_whole && is_this_process((*owned).pid)).then(|| &(*owned).value) }
     }
 }
 

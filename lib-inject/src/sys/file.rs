@@ -45,9 +45,9 @@ impl Identity {
     }
 
     fn from(call: impl FnOnce(*mut stat) -> Result<usize, Errno>) -> Result<Self, Errno> {
-        let mut found = MaybeUninit::<stat>::uninit();
+        let mut found = MaybeUninit::<stat>::zeroed();
         call(found.as_mut_ptr())?;
-        // SAFETY: both callers make a system call that fills the struct when it succeeds.
+        // SAFETY: any bytes are a stat.
         let found = unsafe { found.assume_init() };
         Ok(Self {
             filesystem: found.st_dev,

@@ -17,6 +17,7 @@ pub use clock::{Futex, now};
 pub use file::{Fd, File, Lock, identity_of};
 pub use mutex::Mutex;
 
+/// Zero if the call is denied.
 pub fn pid() -> u32 {
     // SAFETY: takes no argument.
     let pid = unsafe { syscall!(Sysno::getpid) };
