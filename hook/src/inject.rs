@@ -10,23 +10,27 @@ use caps::{CapSet, Capability};
 use gpuslice_node::bundle::Spec;
 use gpuslice_node::config::Config;
 use gpuslice_node::request::foreign::{is_hami_limiter, preload_without_hami};
+use gpuslice_node::runtime::{HOOK, ROOT_ARGUMENT, SHIM};
 use gpuslice_node::slice::{Member, Slice};
 use gpuslice_node::state::{Store, ledger};
 use gpuslice_node::units::HostPid;
 use gpuslice_node::{Context, Error, Result, ld_cache, log};
+use gpuslice_region::ld_cache::LIMITER_FOR_OTHER_LOADERS;
+use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, POLICY_FILE};
 use nix::sys::stat::{Mode, umask};
-use rustix::fs::fstat;
+use rustix::fs::{fstat, symlinkat};
 
 use crate::mounts::{self, Tree};
 use crate::rootfs::{self, Rootfs};
-use crate::{limiter, program};
+use crate::{driver, limiter, program};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+/// The list that Nix's build of glibc reads in its place.
+const NIX_PRELOAD_LIST: &str = "/etc/ld-nix.so.preload";
 const LARGEST_PRELOAD_LIST: u64 = 64 << 10;
-const LARGEST_CACHE: u64 = 8 << 20;
-/// Keeps the driver in the loader's cache when the container runs `ldconfig`.
-const LOADER_CONFIG: &str = "/etc/ld.so.conf.d/00-gpuslice.conf";
+/// Where the loader finds the limiter. A sandbox often makes a new `/dev`, but has this folder if it has the lists.
+const BESIDE_THE_LISTS: &str = "/etc/.gpuslice";
 
 /// Everything that the container gets, taken on the host before anything of the image is looked at.
 pub struct Sources {
@@ -39,6 +43,7 @@ pub struct Sources {
 
 impl Sources {
     pub fn gather(config: &Config, slice: &Slice, member: &Member, ledger: ledger::Found) -> Result<Self> {
+        check_mark()?;
         let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(config)?)?)];
         for (index, path) in config.preload.iter().enumerate() {
             libraries.push((format!("preload-{index}.so"), Tree::of_path(path)?));
@@ -52,6 +57,15 @@ impl Sources {
             extra: extra.collect::<Result<_>>()?,
         })
     }
+}
+
+/// A shim of another release may have added no seccomp rule, or one that this limiter does not pass.
+fn check_mark() -> Result<()> {
+    let after_shim = std::env::args_os().any(|argument| argument.as_bytes().starts_with(ROOT_ARGUMENT.as_bytes()));
+    if after_shim && std::env::var(MARK_VARIABLE).ok() != Some(MARKED.to_string()) {
+        return Err(Error::Host(format!("{SHIM} and {HOOK} are of different releases; install gpuslice again")));
+    }
+    Ok(())
 }
 
 /// Gives the reason if the container's program will not load the limiter all the same.
@@ -75,7 +89,7 @@ pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Resul
         for (path, tree) in sources.extra {
             rootfs.mount(tree, &path).context(|| format!("cannot mount {} in the container", path.display()))?;
         }
-        list_driver(&mut rootfs, spec).context(|| format!("cannot add the driver to {}", ld_cache::PATH))?;
+        driver::list(&mut rootfs, spec).context(|| format!("cannot add the driver to {}", ld_cache::PATH))?;
         let shared = [(POLICY_FILE, sources.policy), (LEDGER_FILE, sources.ledger)];
         preload(&mut rootfs, folder, sources.libraries, shared)
             .context(|| format!("cannot put the limiter in {} and {PRELOAD_LIST}", folder.display()))?;
@@ -91,8 +105,8 @@ fn preload(
     libraries: Vec<(String, Tree)>,
     shared: [(&str, Tree); 2],
 ) -> io::Result<()> {
-    let ours: Vec<PathBuf> = libraries.iter().map(|(name, _)| path.join(name)).collect();
-    let list = preload_list(&ours, &rootfs.read(PRELOAD_LIST, LARGEST_PRELOAD_LIST)?);
+    let beside = Path::new(BESIDE_THE_LISTS);
+    let others: Vec<PathBuf> = libraries.iter().skip(1).map(|(name, _)| beside.join(name)).collect();
 
     let folder = rootfs.mount(Tree::tmpfs(&[("size", "256k"), ("mode", "755")])?, path)?;
     let mut mounted: Vec<(PathBuf, OwnedFd)> = Vec::new();
@@ -101,13 +115,24 @@ fn preload(
         if name != LEDGER_FILE {
             mounts::make_read_only(&mount)?;
         }
+        mounted.push((beside.join(&name), mount.try_clone()?));
         mounted.push((path.join(name), mount));
     }
-    let list = Tree::of_file(rootfs::write_new(&folder, "ld.so.preload".as_ref(), &list)?)?;
+    symlinkat(LIMITER_FILE, &folder, LIMITER_FOR_OTHER_LOADERS)?;
+    let mut lists = Vec::new();
+    for (list, limiter) in [(PRELOAD_LIST, LIMITER_FILE), (NIX_PRELOAD_LIST, LIMITER_FOR_OTHER_LOADERS)] {
+        let ours = [&[beside.join(limiter)], &others[..]].concat();
+        let entries = preload_list(&ours, &rootfs.read(list, LARGEST_PRELOAD_LIST)?);
+        let name = Path::new(list).file_name().unwrap_or_default();
+        lists.push((list, Tree::of_file(rootfs::write_new(&folder, name, &entries)?)?));
+    }
     mounts::make_read_only(&folder)?;
-    let list = rootfs.mount(list, PRELOAD_LIST.as_ref())?;
-    mounts::make_read_only(&list)?;
-    mounted.push((PRELOAD_LIST.into(), list));
+    rootfs.mount(Tree::of_file(&folder)?, beside)?;
+    for (path, list) in lists {
+        let list = rootfs.mount(list, path.as_ref())?;
+        mounts::make_read_only(&list)?;
+        mounted.push((path.into(), list));
+    }
 
     // The image's symlinks can make one of our mounts cover another.
     for (path, mount) in mounted {
@@ -130,39 +155,6 @@ fn preload_list(ours: &[PathBuf], image: &[u8]) -> Vec<u8> {
     });
     let entries = ours.iter().map(|path| path.as_os_str().as_bytes()).chain(theirs);
     entries.flat_map(|entry| [entry, b"\n"]).flatten().copied().collect()
-}
-
-/// Adds the libraries that the shim mounted to the loader's cache, where they are found whatever the environment.
-/// The cache is replaced and not mounted over, or the container's own `ldconfig` would fail.
-fn list_driver(rootfs: &mut Rootfs, spec: &Spec) -> io::Result<()> {
-    let folder = spec.driver_folder().join("lib");
-    let paths = spec.mounts.iter().map(|mount| mount.destination()).filter(|path| path.parent() == Some(&folder));
-    let entry =
-        |path: &PathBuf| Some(ld_cache::Entry::native(path.file_name()?.to_str()?.into(), path.to_str()?.into()));
-    let ours: Vec<_> = paths.filter_map(entry).collect();
-    if ours.is_empty() {
-        return Ok(());
-    }
-    let old = rootfs.read(ld_cache::PATH, LARGEST_CACHE)?;
-    let new = ld_cache::merge(ours, ld_cache::parse(&old));
-    if new == old {
-        return Ok(());
-    }
-    match rootfs.replace(ld_cache::PATH.as_ref(), &new) {
-        // It is a mount already, so one more does no harm.
-        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-            rootfs.replace(&folder.join("ld.so.cache"), &new)?;
-            rootfs.mount(Tree::of_file(rootfs.resolve(folder.join("ld.so.cache"))?)?, ld_cache::PATH.as_ref())?;
-        }
-        replaced => replaced?,
-    }
-    let config = Path::new(LOADER_CONFIG);
-    if config.parent().is_some_and(|parent| rootfs.resolve(parent).is_ok())
-        && let Err(error) = rootfs.replace(config, &[folder.as_os_str().as_bytes(), b"\n"].concat())
-    {
-        log!(Info, "cannot write {LOADER_CONFIG}: {error}");
-    }
-    Ok(())
 }
 
 /// Keeps what it takes to enter the container, mount there, and make files as a folder's owner.

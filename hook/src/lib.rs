@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod driver;
 mod inject;
 mod limiter;
 mod mounts;

@@ -109,7 +109,7 @@ impl Rootfs {
         match self.resolve(path) {
             Ok(folder) if kind(&folder)? == FileType::Directory => return Ok(folder),
             Ok(_) => return Err(io::Error::other(format!("the image's {} is not a folder", path.display()))),
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Err(error),
             Err(_) => {}
         }
         let (parent, name) = split(path)?;

@@ -12,6 +12,7 @@ use gpuslice_node::config::{Config, PATH_VARIABLE};
 use gpuslice_node::runtime::{HOOK, ROOT_ARGUMENT};
 use gpuslice_node::slice::Container;
 use gpuslice_node::{Context, Error, Result};
+use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 use oci_spec::runtime::HookBuilder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,11 +24,13 @@ const CREATE_HOOKS: &str = "/hooks/createRuntime";
 const STOP_HOOKS: &str = "/hooks/poststop";
 pub const VARIABLES: &str = "/process/env";
 
-/// Each names an array by its JSON pointer.
+/// Each names by its JSON pointer the array, or for `Set` the value, that it changed.
 #[derive(Serialize, Deserialize)]
 enum Step {
     Added(String, Value),
     Removed(String, usize, Value),
+    /// With what was there, if anything, and what came.
+    Set(String, Vec<Value>, Value),
 }
 
 pub struct Edit {
@@ -40,6 +43,18 @@ impl Edit {
         Self { json, steps: Vec::new() }
     }
 
+    /// Null if there is nothing.
+    pub fn get(&self, pointer: &str) -> &Value {
+        self.json.pointer(pointer).unwrap_or(&Value::Null)
+    }
+
+    pub fn set(&mut self, pointer: &str, value: Value) -> Result<()> {
+        let old = self.json.pointer(pointer).cloned();
+        *place(&mut self.json, pointer)? = value.clone();
+        self.steps.push(Step::Set(pointer.into(), old.into_iter().collect(), value));
+        Ok(())
+    }
+
     pub fn add(&mut self, pointer: &str, entry: impl Serialize) -> Result<()> {
         let entry = serde_json::to_value(entry).context(|| format!("cannot write an entry of {pointer}"))?;
         array(&mut self.json, pointer)?.push(entry.clone());
@@ -48,10 +63,23 @@ impl Edit {
     }
 
     pub fn remove(&mut self, pointer: &str, unwanted: impl Fn(&Value) -> bool) {
+        self.replace(pointer, unwanted, |_| None);
+    }
+
+    /// Removes entries, and puts in the place of each what `successor` makes of it.
+    pub fn replace(
+        &mut self,
+        pointer: &str,
+        unwanted: impl Fn(&Value) -> bool,
+        successor: impl Fn(&Value) -> Option<Value>,
+    ) {
         let Some(entries) = self.json.pointer_mut(pointer).and_then(Value::as_array_mut) else { return };
         for entry in std::mem::take(entries) {
             if unwanted(&entry) {
+                let successor = successor(&entry);
                 self.steps.push(Step::Removed(pointer.into(), entries.len(), entry));
+                self.steps.extend(successor.clone().map(|entry| Step::Added(pointer.into(), entry)));
+                entries.extend(successor);
             } else {
                 entries.push(entry);
             }
@@ -81,11 +109,11 @@ impl Edit {
         if note.len() > LONGEST_NOTE {
             let (size, most) = (note.len() >> 10, LONGEST_NOTE >> 10);
             return Err(Error::Refused(format!(
-                "the variables and mounts that gpuslice must change take {size} KiB, and may take {most}; shorten \
-                 PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"
+                "the variables, mounts and seccomp rules that gpuslice must change take {size} KiB, and may take {most}; \
+                 shorten the rules on ioctl, PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"
             )));
         }
-        self.add(CREATE_HOOKS, entry(vec![config, format!("{NOTE}{note}")])?)?;
+        self.add(CREATE_HOOKS, entry(vec![config, format!("{MARK_VARIABLE}={MARKED}"), format!("{NOTE}{note}")])?)?;
         Ok(self.json)
     }
 }
@@ -101,16 +129,37 @@ pub fn undo(json: &mut Value) -> bool {
     };
     hooks.remove(index);
     for step in steps.into_iter().rev() {
-        let (Step::Added(pointer, _) | Step::Removed(pointer, ..)) = &step;
-        let Ok(entries) = array(json, pointer) else { continue };
-        match step {
-            Step::Added(_, entry) => {
-                drop(entries.iter().rposition(|other| *other == entry).map(|at| entries.remove(at)))
-            }
-            Step::Removed(_, index, entry) => entries.insert(index.min(entries.len()), entry),
-        }
+        step.undo(json);
     }
     true
+}
+
+impl Step {
+    /// `None` if it is no longer there to undo.
+    fn undo(self, json: &mut Value) -> Option<()> {
+        match self {
+            Self::Added(pointer, entry) => {
+                let entries = json.pointer_mut(&pointer)?.as_array_mut()?;
+                entries.remove(entries.iter().rposition(|other| *other == entry)?);
+            }
+            // A profile that has been taken away gets none of its rules back.
+            Self::Removed(pointer, ..) if json.pointer(pointer.rsplit_once('/')?.0).is_none_or(Value::is_null) => {}
+            Self::Removed(pointer, index, entry) => {
+                let entries = array(json, &pointer).ok()?;
+                entries.insert(index.min(entries.len()), entry);
+            }
+            Self::Set(pointer, mut old, new) => {
+                let (parent, key) = pointer.rsplit_once('/')?;
+                let parent =
+                    json.pointer_mut(parent)?.as_object_mut().filter(|parent| parent.get(key) == Some(&new))?;
+                match old.pop() {
+                    Some(old) => parent.insert(key.into(), old),
+                    None => parent.shift_remove(key),
+                };
+            }
+        }
+        Some(())
+    }
 }
 
 /// Replaces `config.json` in one step, keeping its owner and mode: it may hold secrets.
@@ -131,24 +180,25 @@ pub fn write(bundle: &Path, json: &Value) -> Result<()> {
     write().inspect_err(|_| drop(fs::remove_file(&draft))).context(|| format!("cannot write {}", path.display()))
 }
 
-/// The array at `pointer`, made with the objects above it if it is missing or null.
+/// The array at `pointer`, made if it is missing or null.
 fn array<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Vec<Value>> {
-    let wrong = || Error::Refused(format!("{pointer} in {CONFIG_FILE} is not an array"));
-    let mut value = json;
-    for key in pointer.split('/').skip(1) {
-        if !value.is_null() && !value.is_object() {
-            return Err(wrong());
-        }
-        value = &mut value[key];
-    }
+    let value = place(json, pointer)?;
     if value.is_null() {
         *value = Value::Array(Vec::new());
     }
-    value.as_array_mut().ok_or_else(wrong)
+    value.as_array_mut().ok_or_else(|| Error::Refused(format!("{pointer} in {CONFIG_FILE} is not an array")))
+}
+
+/// The value at `pointer`, made as null with the objects above it if it is missing.
+fn place<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Value> {
+    pointer.split('/').skip(1).try_fold(json, |value, key| match value {
+        Value::Null | Value::Object(_) => Ok(&mut value[key]),
+        _ => Err(Error::Refused(format!("{pointer} in {CONFIG_FILE} is not inside an object"))),
+    })
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use serde_json::json;
 
     use super::*;
@@ -157,6 +207,10 @@ mod tests {
         let mut edit = Edit::new(json);
         edit.set_variable("A", "new").unwrap();
         edit.add("/linux/devices", json!({"path": "/dev/nvidia0"})).unwrap();
+        finished(edit)
+    }
+
+    pub fn finished(edit: Edit) -> Value {
         let container = Container { id: "x".into(), root: None, bundle: "/b".into() };
         edit.finish("/bin/gpuslice-hook".as_ref(), &container, &Config::default()).unwrap()
     }

@@ -14,6 +14,7 @@ use oci_spec::runtime::{LinuxDeviceBuilder, LinuxDeviceCgroup, LinuxDeviceType, 
 use serde_json::Value;
 
 use crate::edit::Edit;
+use crate::seccomp;
 
 const MOUNTS: &str = "/mounts";
 const DEVICES: &str = "/linux/devices";
@@ -28,6 +29,7 @@ pub fn add(
     inventory: &Inventory,
 ) -> Result<()> {
     let cards = slice.gpus.iter().map(|gpu| inventory.card(gpu.uuid)).collect::<Result<Vec<_>>>()?;
+    seccomp::deny_unmarked(edit, spec)?;
     remove_other_cards(edit, spec, &cards);
     // Even where NVIDIA's hook makes the nodes: a rule that is not in the spec is lost at `systemctl daemon-reload`.
     for node in nodes::needed(&inventory.location, &cards)? {

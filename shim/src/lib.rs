@@ -6,6 +6,7 @@ pub mod command_line;
 mod edit;
 mod gpus;
 mod next;
+mod seccomp;
 
 use std::ffi::OsString;
 use std::fs::OpenOptions;

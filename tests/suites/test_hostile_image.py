@@ -7,7 +7,8 @@ import pytest
 
 from harness import GiB, oci
 
-TOUCHED = ["etc/ld.so.preload", "etc/ld.so.cache", "etc/ld.so.conf.d", "etc"]
+FOLDERS = ["etc/ld.so.conf.d", "etc/.gpuslice", "etc/.gpuslice-driver", "etc"]
+FILES = ["etc/ld.so.preload", "etc/ld-nix.so.preload", "etc/ld.so.cache"]
 
 
 def contents(folder):
@@ -36,19 +37,19 @@ def vacated(bundle, path):
     return target
 
 
-@pytest.mark.parametrize("path", TOUCHED)
+@pytest.mark.parametrize("path", FILES + FOLDERS)
 @pytest.mark.parametrize("climbs", [False, True], ids=["absolute", "climbing"])
 def test_a_symlink_to_a_host_path_leads_nowhere_and_the_limit_holds(machine, host_folder, path, climbs):
     bundle = machine.bundle(memory="2Gi")
     bundle.add_program("cat")
-    target = host_folder if path in ("etc", "etc/ld.so.conf.d") else host_folder / "secret"
+    target = host_folder if path in FOLDERS else host_folder / "secret"
     vacated(bundle, path).symlink_to(f"{'../' * 12}{target}" if climbs else target)
 
     assert is_limited(bundle)
     assert "secret" not in bundle.call("exec", bundle.id, "cat", "/etc/ld.so.preload").stdout
 
 
-@pytest.mark.parametrize("path", TOUCHED[:3])
+@pytest.mark.parametrize("path", [*FILES, "etc/ld.so.conf.d"])
 @pytest.mark.parametrize(
     "make",
     [os.mkfifo, lambda path: path.symlink_to("/dev/zero"), lambda path: path.symlink_to("/proc/1/environ")],
@@ -61,7 +62,7 @@ def test_what_is_not_a_plain_file_is_not_read(machine, path, make):
 
     assert is_limited(bundle)
     listed = bundle.call("exec", bundle.id, "cat", "/etc/ld.so.preload").stdout.split()
-    assert listed and all(entry.startswith("/dev/gpuslice/") for entry in listed)
+    assert listed and all(entry.startswith("/etc/.gpuslice/") for entry in listed)
 
 
 def huge(path):

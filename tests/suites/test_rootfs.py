@@ -15,7 +15,13 @@ def test_a_read_only_rootfs_works_and_stays_read_only(machine):
     bundle.spec["root"]["readonly"] = True
 
     assert oci.is_held_to(bundle.start(), 2 * GiB)
-    for path in ("/etc/new", "/dev/gpuslice/new", "/dev/gpuslice/policy", "/etc/ld.so.preload"):
+    for path in (
+        "/etc/new",
+        "/dev/gpuslice/new",
+        "/dev/gpuslice/policy",
+        "/etc/.gpuslice/policy",
+        "/etc/ld.so.preload",
+    ):
         assert "Read-only" in bundle.call("exec", bundle.id, "touch", path, check=False).stderr
 
 
@@ -69,7 +75,7 @@ def test_the_images_own_preloads_still_load_after_the_limiter(machine):
 
     output = bundle.run("cat", "/etc/ld.so.preload", "/proc/self/maps").stdout
 
-    assert output.startswith("/dev/gpuslice/libgpuslice.so\n")
+    assert output.startswith("/etc/.gpuslice/libgpuslice.so\n")
     assert any(line.endswith(" /opt/libtheirs.so") for line in output.splitlines())
     assert (bundle.rootfs / "etc/ld.so.preload").read_text() == "# the image's\n/opt/libtheirs.so"
 

@@ -13,6 +13,7 @@ mod clock;
 mod command;
 mod compute;
 mod cuda;
+mod forge;
 mod gpu;
 mod memory;
 mod nvml;
@@ -40,6 +41,7 @@ impl Workload {
         let Self { gpu, memory, compute, children } = self;
         match args.word()? {
             "deepbind" => process::bind_driver_deeply(),
+            "forge" => forge::copy_the_mark(),
             "devices" => gpu::devices(),
             "context" => {
                 *compute = compute::Compute::default();

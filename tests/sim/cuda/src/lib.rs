@@ -129,7 +129,7 @@ fn start() -> Result<Driver> {
     let uvm = machine.open_device("nvidia-uvm").map_err(|_| error::UNKNOWN)?;
     let mut request = UvmInitialize::zeroed();
     // SAFETY: the request has this layout and holds no pointer.
-    unsafe { client::ioctl(&uvm, uvm::INITIALIZE, &mut request) }.map_err(from_status)?;
+    unsafe { client::ioctl(&uvm, uvm::INITIALIZE, &mut request) }.map_err(|_| error::UNKNOWN)?;
     if request.status != status::OK {
         return Err(from_status(request.status));
     }

@@ -14,11 +14,14 @@ use core::sync::atomic::Ordering::SeqCst;
 type Kernel = unsafe extern "C" fn(fd: c_int, request: c_ulong, argument: *mut c_void) -> bool;
 
 const SYS_IOCTL: c_long = if cfg!(target_arch = "x86_64") { 16 } else { 29 };
+const UVM_INITIALIZE: u32 = 0x3000_0001;
+const ENOTTY: c_int = 25;
 
 static KERNEL: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 
 unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
+    fn __errno_location() -> *mut c_int;
 }
 
 /// Makes `kernel` this process's kernel, unless it has one, and returns the one that it has.
@@ -32,6 +35,13 @@ extern "C" fn gpuslice_sim_register(kernel: *mut c_void) -> *mut c_void {
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     // SAFETY: KERNEL holds null or a `Kernel` that is never unloaded, and the arguments are the caller's own.
     unsafe {
+        // The container's seccomp filter must see this request. Past the filter, the device behind the node knows none.
+        if request as u32 == UVM_INITIALIZE {
+            let answer = syscall(SYS_IOCTL, c_long::from(fd), request, argument);
+            if answer != -1 || *__errno_location() != ENOTTY {
+                return answer as c_int;
+            }
+        }
         match core::mem::transmute::<*mut c_void, Option<Kernel>>(KERNEL.load(SeqCst)) {
             Some(kernel) if kernel(fd, request, argument) => 0,
             _ => syscall(SYS_IOCTL, c_long::from(fd), request, argument) as c_int,
