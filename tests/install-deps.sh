@@ -70,10 +70,13 @@ if [[ $target == lint || $target == test ]]; then
 fi
 if [[ $target == test ]]; then
     need binutils command -v readelf
+    need bubblewrap command -v bwrap
     need default-jre-headless command -v java
     need git
     need iproute2 command -v ip
     need libjemalloc2 has_library libjemalloc.so.2
+    need libtcmalloc-minimal4 has_library libtcmalloc_minimal.so.4
+    need musl-tools command -v musl-gcc
     need openssl
     need patch
     need systemd command -v systemd-analyze

@@ -1,45 +1,15 @@
 """The limiter as a guest in other people's programs, however they load libraries, allocate, or end."""
 
-import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from harness import WORKLOAD, GiB, MiB, oci
 from harness.engines.tools import Unavailable, glibc_2_17
-
-CUDA = """
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-static void *cuda;
-#define CALL(name, ...) ((int (*)())dlsym(cuda, #name))(__VA_ARGS__)
-
-static void start_cuda(int flags) {
-    void *context;
-    cuda = dlopen("libcuda.so.1", flags);
-    if (!cuda || CALL(cuInit, 0) || CALL(cuDevicePrimaryCtxRetain, &context, 0) || CALL(cuCtxSetCurrent, context))
-        exit(3);
-}
-"""
+from harness.programs import CUDA, build, library
 
 
-@pytest.fixture
-def build(machine):
-    if not shutil.which("cc"):
-        pytest.skip("needs cc")
-
-    def build(output: Path, source, *options):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["cc", "-std=gnu11", "-o", output, "-xc", "-", *options], input=source, text=True, check=True)
-
-    return build
-
-
-def test_a_program_that_loads_cuda_with_deep_binding_as_julia_does_is_limited(machine, build):
+def test_a_program_that_loads_cuda_with_deep_binding_as_julia_does_is_limited(machine):
     bundle = machine.bundle(memory="2Gi")
     main = """int main() {
         size_t free, total, block;
@@ -52,7 +22,7 @@ def test_a_program_that_loads_cuda_with_deep_binding_as_julia_does_is_limited(ma
     assert bundle.run("program").stdout == f"{2 * GiB} 2"
 
 
-def test_other_libraries_keep_deep_binding_and_the_programs_own_search_path(machine, build):
+def test_other_libraries_keep_deep_binding_and_the_programs_own_search_path(machine):
     bundle = machine.bundle(memory="2Gi")
     plugin = 'const char *who() { return "plugin"; } const char *ask() { return who(); }'
     build(bundle.rootfs / "plugins/plugin.so", plugin, "-shared", "-fPIC")
@@ -63,7 +33,7 @@ def test_other_libraries_keep_deep_binding_and_the_programs_own_search_path(mach
     assert bundle.run("program").stdout == "plugin\n"
 
 
-def test_on_glibc_2_17_a_module_of_a_program_with_no_libdl_can_load_libraries(machine, build):
+def test_on_glibc_2_17_a_module_of_a_program_with_no_libdl_can_load_libraries(machine):
     try:
         sysroot = glibc_2_17()
     except Unavailable as reason:
@@ -86,7 +56,7 @@ def test_on_glibc_2_17_a_module_of_a_program_with_no_libdl_can_load_libraries(ma
 
 
 @pytest.mark.simulated("NVIDIA's libcuda promises nothing of exit in a signal handler")
-def test_exit_from_a_signal_handler_in_the_middle_of_an_allocation_does_not_hang(machine, build):
+def test_exit_from_a_signal_handler_in_the_middle_of_an_allocation_does_not_hang(machine):
     bundle = machine.bundle(memory="2Gi")
     main = """#include <signal.h>
     #include <sys/wait.h>
@@ -136,10 +106,8 @@ def test_a_jvm_runs_undisturbed(machine):
 
 
 def test_jemalloc_runs_undisturbed_and_limited(machine):
-    listed = re.search(r"=> (\S+/libjemalloc\.so\.2)", machine.call(["/sbin/ldconfig", "-p"]).stdout)
-    if not listed:
-        pytest.skip("needs libjemalloc.so.2")
-    tenant = machine.run(memory="2Gi").spawn("env", f"LD_PRELOAD={listed[1]}")
+    jemalloc = library("libjemalloc.so.2")
+    tenant = machine.run(memory="2Gi").spawn("env", f"LD_PRELOAD={jemalloc}")
 
     assert any("jemalloc" in file for file in tenant.do("status")["mapped"])
     assert oci.is_held_to(tenant, 2 * GiB)
