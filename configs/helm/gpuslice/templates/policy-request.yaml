@@ -1,6 +1,6 @@
 {{- $gpus := 16 }}
 {{- $number := `[0-9]+([.][0-9]+)?[\s\pZ]*` }}
-{{- $least := dig "placement" "min_memory" "512Mi" .Values.config }}
+{{- $least := dig "placement" "min_memory" "576Mi" .Values.config }}
 {{- $bytes := include "gpuslice.cel.bytes" "each" }}
 {{- $limit := include "gpuslice.cel.limit" . }}
 {{- $hasLimit := include "gpuslice.cel.hasLimit" . }}
@@ -35,6 +35,8 @@ spec:
     - name: unknownKeys
       expression: >-
         variables.keys.filter(k, !k.matches('^gpuslice[.]dev/(memory|compute|weight|priority|devices|count|wait)([.][^.]+)?$'))
+    - name: nearKeys
+      expression: variables.annotations.filter(k, !k.startsWith('gpuslice.dev/') && k.matches('(?i)^gpuslice([.][a-z]+)?/'))
     - name: strayKeys
       expression: variables.keys.filter(k, k.matches('/.*[.]') && !variables.named.exists(s, k.endsWith(s)))
     - name: oddLimits
@@ -60,6 +62,9 @@ spec:
     - expression: variables.unknownKeys.size() == 0
       messageExpression: >-
         variables.unknownKeys[0] + ': there is no such key; the keys are memory, compute, weight, priority, devices, count, wait'
+    - expression: variables.nearKeys.size() == 0
+      messageExpression: >-
+        variables.nearKeys[0] + ': gpuslice reads no such annotation; write gpuslice.dev/' + variables.nearKeys[0].split('/')[1]
     - expression: variables.strayKeys.size() == 0
       messageExpression: >-
         variables.strayKeys[0] + ': the pod has no such container; after the dot write one of ' +
