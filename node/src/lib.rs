@@ -4,6 +4,7 @@ pub mod admission;
 pub mod bundle;
 mod clock;
 pub mod config;
+pub mod daemon;
 pub mod driver;
 pub mod error;
 pub mod events;

@@ -1,5 +1,6 @@
 """`gpuslice serve` on a machine, and its metrics."""
 
+import json
 import os
 import re
 import socket
@@ -7,7 +8,11 @@ import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from harness import oci
+from harness.bundle import Bundle
 from harness.common import BIN, TIMEOUT, eventually
 from harness.machine import Machine
 
@@ -74,6 +79,28 @@ class Daemon:
         found = [each for each in self.samples() if each.name == f"gpuslice_{name}" and wanted <= each.labels.items()]
         assert len(found) <= 1, found
         return found[0].value if found else None
+
+
+def verdicts(machine: Machine) -> list[Any]:
+    """The guard's events."""
+    return [event for event in machine.json_lines("events") if event["kind"] in ("killed", "over_limit")]
+
+
+def bundle_without_shim(machine: Machine, **request: object) -> Bundle:
+    """A bundle as Podman makes it, on either driver: with the first card, the driver's files and the hook alone."""
+    bundle, minor = machine.bundle("", **request), machine.json("gpus")[0]["minor"]
+    inventory = json.loads((machine.state / "survey/cards.json").read_text())["inventory"]
+    linux = bundle.spec["linux"]
+    for name in ("nvidiactl", "nvidia-uvm", f"nvidia{minor}"):
+        device = Path(inventory["location"]["nodes"], name).stat().st_rdev
+        numbers = {"type": "c", "major": os.major(device), "minor": os.minor(device)}
+        linux.setdefault("devices", []).append({"path": f"/dev/{name}", "fileMode": 0o666, **numbers})
+        linux["resources"]["devices"].append({"allow": True, "access": "rwm", **numbers})
+    for library in inventory["libraries"]:
+        oci.bind(bundle, library["path"], f"/usr/lib/x86_64-linux-gnu/{library['name']}", "ro")
+    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES="void")
+    oci.without_shim(machine, bundle)
+    return bundle
 
 
 def _sample(line: str) -> Sample:

@@ -2,18 +2,19 @@
 
 import json
 import os
+import signal
 import subprocess
 import time
 import tomllib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from harness.bundle import Bundle
-from harness.common import BIN, REAL, TIMEOUT, WORKLOAD, descendants, unique_name
+from harness.common import BIN, REAL, TIMEOUT, WORKLOAD, descendants, eventually, unique_name
 from harness.workload import Session
 
 # Variables that would add to a test's request, or change which cards it sees.
@@ -39,6 +40,7 @@ class Machine:
             self.config.write_text('state_dir = "state"\n')
         else:
             self.call([BIN / "gpuslice-sim", "new", folder, *sim_options])
+        self.state: Path = folder / self.settings["state_dir"]
         self._used_before = [card["used"] for card in self.nvml()] if REAL and whole_card else None
 
     def __enter__(self) -> Self:
@@ -48,10 +50,52 @@ class Machine:
         try:
             self.cleanup.close()
         finally:
+            self._end_daemon()
             # A runtime that was killed leaves its ledger mounted, and the folder is about to be removed.
             for line in reversed(Path("/proc/self/mounts").read_text().splitlines()):
                 if (point := Path(line.split()[1])).is_relative_to(self.folder):
                     self.call(["umount", "--lazy", point], check=False)
+
+    def _end_daemon(self) -> None:
+        """It would end by itself, but not before the folder is removed. One that was killed leaves its cgroups."""
+
+        def has_ended() -> bool:
+            found = self.daemons()
+            for pid in found:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            for cgroup in self.daemon_cgroups():
+                with suppress(OSError):
+                    cgroup.rmdir()
+            return not found and not self.daemon_cgroups()
+
+        if (self.state / "daemon.lock").exists():
+            eventually(has_ended, "the daemon has ended")
+
+    def daemons(self) -> dict[int, str]:
+        """The processes of the daemon that this machine's slices have started, and whether each is to supervise or serve."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                words = (process / "cmdline").read_bytes().split(b"\0")
+                if words[1:2] != [b"serve"] or not words[2].startswith(b"--supervis"):
+                    continue
+                if f"GPUSLICE_CONFIG={self.config}".encode() in (process / "environ").read_bytes().split(b"\0"):
+                    found[int(process.name)] = "supervise" if words[2] == b"--supervise" else "serve"
+        return found
+
+    def daemon_cgroups(self) -> list[Path]:
+        folder = self.state.stat()
+        name = f"gpuslice-daemon-{folder.st_dev}-{folder.st_ino}"
+        return [cgroup for pattern in (name, f"*/{name}") for cgroup in Path("/sys/fs/cgroup").glob(pattern)]
+
+    def lock_holders(self) -> set[int]:
+        """The processes that have a role among this machine's daemons."""
+        lock = (self.state / "daemon.lock").stat()
+        name = f"{os.major(lock.st_dev):02x}:{os.minor(lock.st_dev):02x}:{lock.st_ino}"
+        return {
+            int(words[4]) for words in map(str.split, Path("/proc/locks").read_text().splitlines()) if name in words
+        }
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -8,24 +8,23 @@ from pathlib import Path
 
 import pytest
 
-from harness import TIMEOUT, GiB, MiB, eventually
-from harness.daemon import Daemon
+from harness import BIN, REAL, TIMEOUT, WORKLOAD, GiB, MiB, eventually
+from harness.daemon import Daemon, verdicts
+from harness.engines import Host
 from harness.rates import SECOND, now
 
 ONCE_IS_ENOUGH = "the guard's decision does not depend on the card, and each context costs a real one seconds"
+# Seconds in which the guard looks often enough to act.
+LOOKS = 1.5
 
 
 def round_the_limiter(workload):
-    workload.do("deepbind")
+    workload.do("forge")
     return workload.with_context()
 
 
 def host_pid(session):
     return session.host_pid(session.do("status")["pid"])
-
-
-def verdicts(machine):
-    return [event for event in machine.json_lines("events") if event["kind"] in ("killed", "over_limit")]
 
 
 def carries_on(workload):
@@ -35,12 +34,11 @@ def carries_on(workload):
 
 def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_on(machine, record_property):
     """The neighbour's two processes share a block, which would pass its limit if it were counted for each."""
-    machine.configure(guard="kill")
     daemon = Daemon(machine)
     card = machine.cards[0]
     neighbour, rogue = (machine.run(memory=limit, devices=card.uuid) for limit in ("3584Mi", "1Gi"))
     partner = neighbour.spawn()
-    rogue.do("deepbind")
+    rogue.do("forge")
     for workload in (neighbour, partner, rogue):
         workload.send("context", 0)
     assert [workload.receive()["error"] for workload in (neighbour, partner, rogue)] == [0, 0, 0]
@@ -48,6 +46,7 @@ def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_
     neighbours = {process["host_pid"] for process in machine.slice(neighbour.id)["processes"]}
     added_up = sum(each["used"] for each in machine.nvml()[card.index]["processes"] if each["pid"] in neighbours)
     record_property("neighbour_added_up_mib", added_up / MiB)
+    assert REAL or added_up > 3584 * MiB, "the block is not listed for both"
 
     pid = host_pid(rogue)
     watched = os.pidfd_open(pid)
@@ -69,7 +68,8 @@ def test_a_program_that_goes_round_the_limiter_is_killed_and_its_neighbour_runs_
 
 
 @pytest.mark.simulated(ONCE_IS_ENOUGH)
-def test_by_default_it_reports_once_and_kills_nothing(machine):
+def test_under_report_it_reports_once_and_kills_nothing(machine):
+    machine.configure(guard="report")
     daemon = Daemon(machine)
     rogue = round_the_limiter(machine.run(memory="1Gi"))
     block = rogue.take(1 * GiB)
@@ -120,7 +120,7 @@ def test_a_program_that_rewrites_its_ledger_is_killed(machine):
         file.seek((512 + 8) * 8)
         file.write(bytes(6))
     assert machine.charged(rogue) == 0
-    rogue.send("take", "alloc", 1 * GiB)
+    rogue.send("take", "alloc", 1900 * MiB)
 
     assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
     assert [event["kind"] for event in eventually(lambda: verdicts(machine), "the kill has its event")] == ["killed"]
@@ -128,7 +128,6 @@ def test_a_program_that_rewrites_its_ledger_is_killed(machine):
 
 @pytest.mark.simulated(ONCE_IS_ENOUGH)
 def test_a_guard_that_is_off_claims_nothing(machine):
-    machine.configure(guard="kill")
     rogue = round_the_limiter(machine.run(memory="1Gi"))
     rogue.take(1 * GiB)
     daemon = Daemon(machine, "--guard", "off")
@@ -144,3 +143,119 @@ def test_it_says_so_where_nvml_lists_processes_in_another_layout(new_machine):
     status, text = Daemon(new_machine("--driver-version", "535.86.05")).get("/healthz")
 
     assert status == 503 and "535.104" in text
+
+
+@pytest.mark.simulated("it needs an old driver")
+def test_it_blames_nobody_where_an_old_driver_gives_pids_of_another_namespace(new_machine):
+    machine = new_machine("--driver-version", "550.54.15")
+    with Host(machine) as host:
+        env = {"GPUSLICE_CONFIG": str(machine.config)}
+        rogue = round_the_limiter(machine.start(host.enter([BIN / "gpuslice", "run", "--memory=1Gi", WORKLOAD], env)))
+        serve = machine.start(host.enter([BIN / "gpuslice", "serve"], env))
+        eventually(lambda: "first PID namespace" in serve.stderr, "serve says why it does not guard")
+        rogue.take(1 * GiB)
+        time.sleep(LOOKS)
+        carries_on(rogue)
+
+
+def importer_and_maker(machine):
+    """The first maps a block of the second's slice that is larger than its own limit."""
+    card = machine.first_in_cuda.uuid
+    importer, maker = (machine.run(memory=limit, devices=card).with_context() for limit in ("1Gi", "4Gi"))
+    importer.do("ipc-open", maker.do("ipc-handle", maker.take(3 * GiB))["handle"])
+    return importer, maker
+
+
+@pytest.mark.simulated("a real driver lists a shared block only once")
+@pytest.mark.parametrize("guard_starts", ["first", "last"])
+def test_an_importer_is_not_killed_for_the_managed_memory_of_a_program_outside(machine, guard_starts):
+    if guard_starts == "first":
+        Daemon(machine)
+    importer, _ = importer_and_maker(machine)
+    machine.outside().with_context().take(4 * GiB, "managed")
+    if guard_starts == "last":
+        Daemon(machine)
+
+    (event,) = eventually(lambda: verdicts(machine), "the guard has judged")
+    assert (event["kind"], event.get("host_pid")) == ("over_limit", None)
+    carries_on(importer)
+
+
+@pytest.mark.simulated("a real driver frees a block of CUDA IPC with its maker")
+def test_an_importer_is_not_killed_when_the_blocks_maker_ends(machine):
+    Daemon(machine)
+    importer, maker = importer_and_maker(machine)
+    time.sleep(LOOKS)
+    maker.end()
+
+    (event,) = eventually(lambda: verdicts(machine), "the guard has judged")
+    assert (event["kind"], event.get("host_pid")) == ("over_limit", None)
+    carries_on(importer)
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_a_program_with_no_limiter_keeps_what_it_held_when_its_slice_shrank_and_gets_no_more(machine):
+    Daemon(machine)
+    tenant = round_the_limiter(machine.run(memory="4Gi"))
+    tenant.take(2 * GiB)
+    machine.gpuslice("update", tenant.id, "--memory", "1Gi")
+    time.sleep(2 * LOOKS)
+    carries_on(tenant)
+    assert verdicts(machine) == []
+
+    tenant.send("take", "alloc", 1 * GiB)
+    assert tenant.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_a_shrunk_slice_whose_ledger_cannot_be_read_keeps_what_it_held(machine):
+    Daemon(machine)
+    tenant = machine.run(memory="4Gi").with_context()
+    tenant.take(3 * GiB)
+    with Path(f"/proc/{host_pid(tenant)}/root/dev/gpuslice/ledger").open("r+b") as ledger:
+        machine.gpuslice("update", tenant.id, "--memory", "1Gi")
+        ledger.write(b"ruined")
+    time.sleep(2 * LOOKS)
+    assert tenant.process.poll() is None and verdicts(machine) == []
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_a_kill_that_fails_is_reported_once_and_tried_again(machine):
+    fail_thrice = ["-e", "trace=pidfd_send_signal", "-e", "inject=pidfd_send_signal:error=EPERM:when=1..3"]
+    Daemon(machine, wrapper=["strace", "-D", "-f", "-qq", "-o", os.devnull, *fail_thrice])
+    rogue = round_the_limiter(machine.run(memory="1Gi"))
+    rogue.send("take", "alloc", 1 * GiB)
+
+    assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+    eventually(lambda: [event["kind"] for event in verdicts(machine)] == ["over_limit", "killed"], "both are reported")
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_an_offender_is_seen_at_once_while_a_neighbours_policy_cannot_be_published(machine):
+    neighbour = machine.run(memory="1Gi").with_context()
+    (policy,) = machine.state.glob("slices/*/policy-*")
+    policy.unlink()
+    assert machine.gpuslice("update", neighbour.id, "--memory", "2Gi", check=False).returncode != 0
+    Daemon(machine)
+    time.sleep(LOOKS)
+    rogue = round_the_limiter(machine.run(memory="1Gi"))
+    rogue.send("take", "alloc", 1 * GiB)
+
+    # Far below the minute for which the guard keeps the records, and far above what a busy host needs.
+    assert rogue.process.wait(15) == 128 + signal.SIGKILL
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
+def test_in_a_slice_with_no_memory_an_offender_dies_only_once_it_takes_what_is_reserved(machine):
+    Daemon(machine)
+    limited = machine.run(compute=50, devices=0).with_context()
+    rogue = round_the_limiter(machine.run(compute=50, devices=0))
+    rogue.do("free", rogue.take(12 * GiB))
+    rogue.take(2 * GiB)
+    machine.run(memory="10Gi", devices=0).do("status")
+    time.sleep(2 * LOOKS)
+    assert verdicts(machine) == []
+
+    rogue.send("take", "alloc", 5 * GiB)
+    assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+    carries_on(limited)

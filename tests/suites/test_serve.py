@@ -1,18 +1,22 @@
 """`gpuslice serve`, and the dashboard, the rules and the unit that go with it."""
 
 import json
+import os
 import re
+import resource
 import shlex
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from harness import BIN, SLACK, TIMEOUT, GiB, eventually, prometheus
-from harness.daemon import Daemon, free_address
+from harness.daemon import Daemon, free_address, get
 from harness.engines import tools
+from harness.nvml import Nvml
 
 pytestmark = pytest.mark.simulated("they need two cards, and Prometheus from Debian's archive")
 
@@ -108,10 +112,10 @@ def test_a_real_prometheus_answers_each_query_of_the_dashboard_and_raises_each_a
     vandal, rogue, victim = machine.run(memory="1Gi"), machine.run(memory="1Gi"), strict.run(memory="1Gi")
     ruin_ledger(vandal.with_context())
     for each in (rogue, victim):
-        each.do("deepbind")
+        each.do("forge")
         each.with_context()
     rogue.take(1 * GiB)
-    daemons = [Daemon(machine), Daemon(strict, "--guard", "kill"), Daemon(machine, wrapper=OWN_PID_NAMESPACE)]
+    daemons = [Daemon(machine, "--guard", "report"), Daemon(strict), Daemon(machine, wrapper=OWN_PID_NAMESPACE)]
     server = prometheus.Prometheus(machine, [*(daemon.address for daemon in daemons), free_address()], RULES)
 
     def scraped(daemon):
@@ -146,6 +150,30 @@ def test_the_health_route_says_what_is_wrong(machine):
     assert len(machine.json("ps")) == 1
 
 
+def test_the_health_route_names_a_command_that_is_stopped_with_the_states_lock(machine):
+    daemon = Daemon(machine)
+    holder = machine.start(["flock", "--no-fork", machine.state, "sh", "-c", "kill -STOP $$"])
+    machine.cleanup.callback(holder.process.kill)
+    eventually(lambda: f"process {holder.process.pid}" in daemon.get("/healthz")[1], "it names the holder")
+    assert daemon.get("/healthz")[0] == 503
+    holder.process.kill()
+    eventually(lambda: daemon.get("/healthz") == (200, "ok\n"), "it has recovered")
+
+
+def test_it_says_what_it_waits_for_while_nvml_hangs_also_at_its_start(machine):
+    running, address = Daemon(machine), free_address()
+    with Nvml(machine).cue("hang"):
+        starting = machine.start([BIN / "gpuslice", "serve", "--listen", address])
+        machine.cleanup.callback(starting.process.terminate)
+        for each, session in ((running.address, running.session), (address, starting)):
+            eventually(lambda each=each: "for NVML" in get(each, "/healthz")[1], "its health route says so")
+            eventually(lambda session=session: "for NVML" in session.stderr, "its log says so")
+        status, text = running.get("/metrics")
+        assert status == 503 and "NVML" in text
+    for each in (running.address, address):
+        eventually(lambda each=each: get(each, "/healthz") == (200, "ok\n"), "it has recovered")
+
+
 def test_silent_clients_and_bad_requests_disturb_nobody(machine):
     daemon = Daemon(machine)
     host, port = daemon.address.split(":")
@@ -157,6 +185,55 @@ def test_silent_clients_and_bad_requests_disturb_nobody(machine):
 
     daemon.process.terminate()
     assert daemon.process.wait(TIMEOUT) == 0
+
+
+def slow_clients(machine, daemon, count):
+    host, port = daemon.address.split(":")
+    for _ in range(count):
+        machine.cleanup.enter_context(socket.create_connection((host, int(port)))).sendall(
+            b"GET /healthz HTTP/1.1\r\nX: "
+        )
+
+
+def health_at_once(daemon):
+    """Sooner than any slow client is timed out."""
+    started = time.monotonic()
+    answer = daemon.get("/healthz")
+    assert time.monotonic() - started < 10
+    return answer
+
+
+def cpu_seconds(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+
+
+@pytest.mark.parametrize(("clients", "descriptors"), [(64, 1024), (400, 1024), (64, 48)])
+def test_slow_clients_keep_neither_the_health_route_nor_the_guard_from_working(machine, clients, descriptors):
+    machine.run(memory="1Gi").with_context()
+    daemon = Daemon(machine, wrapper=["prlimit", f"--nofile={descriptors}"])
+    slow_clients(machine, daemon, clients)
+    time.sleep(1)
+    assert health_at_once(daemon) == (200, "ok\n")
+    assert daemon.value("healthy") == 1
+    assert len(daemon.session.stderr.splitlines()) == 1
+
+
+def test_with_no_descriptor_left_it_answers_and_neither_spins_nor_floods_its_log(machine):
+    daemon = Daemon(machine)
+    pid = daemon.process.pid
+    time.sleep(0.5)
+    taken = {int(name) for name in os.listdir(f"/proc/{pid}/fd")}
+    _, most = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE, (min(set(range(1024)) - taken), most))
+    slow_clients(machine, daemon, 8)
+    cpu_before = cpu_seconds(pid)
+    time.sleep(2)
+
+    assert health_at_once(daemon)[0] in (200, 503)
+    assert cpu_seconds(pid) - cpu_before < 0.2
+    assert "Too many open files" in daemon.session.stderr and len(daemon.session.stderr.splitlines()) < 10
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
+    eventually(lambda: daemon.get("/healthz") == (200, "ok\n"), "it has recovered")
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(machine):

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use gpuslice_node::config::Config;
 use gpuslice_node::guard::Action;
 
-use crate::serve;
+use crate::serve::{self, supervisor};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,12 +16,24 @@ pub struct Args {
     /// What to do about a slice that is over its memory limit: off, report or kill [default: the config's `guard`]
     #[arg(long, value_name = "ACTION")]
     guard: Option<Action>,
+    /// Keep a daemon with no HTTP running, for as long as a slice needs one
+    #[arg(long, hide = true)]
+    supervise: bool,
+    /// Be that daemon, as the child of this process
+    #[arg(long, value_name = "PID", hide = true)]
+    supervisor: Option<u32>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut config = Config::load()?;
     config.guard = args.guard.unwrap_or(config.guard);
-    serve::run(config, args.listen)?;
+    match args.supervisor {
+        Some(parent) => supervisor::serve(&config, parent).inspect_err(|error| supervisor::report(&config, error)),
+        None if args.supervise => {
+            supervisor::supervise(&config).inspect_err(|error| supervisor::report(&config, error))
+        }
+        None => serve::run(config, Some(args.listen), || Ok(())),
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -18,6 +18,7 @@ engine:
 installDir: /opt/gpuslice
 
 # That config file, with the same keys. Paths are the node's, and absolute.
+# Unless `guard` is set here, each node's guard kills a process that goes round the limiter and passes its slice's limit.
 config: {}
 #  placement: {strategy: spread, headroom: 256Mi}
 

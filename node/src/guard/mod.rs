@@ -5,7 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod evidence;
+mod history;
 mod owners;
+mod reading;
 mod signal;
 mod suspicion;
 mod verdict;
@@ -14,8 +16,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::str::FromStr;
 use std::time::Duration;
 
-use evidence::Reading;
+use evidence::Watch;
 use owners::Owners;
+use reading::Reading;
+pub use reading::check_driver;
 use serde::{Deserialize, Serialize};
 use suspicion::Suspicion;
 use verdict::Excess;
@@ -38,8 +42,8 @@ const PAUSE_TO_CONFIRM: Duration = Duration::from_millis(80);
 #[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Action {
     Off,
-    #[default]
     Report,
+    #[default]
     Kill,
 }
 
@@ -75,25 +79,38 @@ pub struct Findings {
     pub kills: BTreeMap<Uuid, u64>,
 }
 
+/// What the driver said in one look.
+pub struct Readings {
+    cards: Vec<Reading>,
+    /// A card that does not answer is an error, once the others have been judged.
+    outcome: Result<()>,
+}
+
 pub struct Guard<'a> {
     config: &'a Config,
     owners: Owners,
     last_readings: Vec<Reading>,
     /// How many looks in a row have found nothing new.
     steady_looks: u32,
+    /// The next look judges even if nothing has moved: the last had records newer than its readings, or found a process dying.
+    looks_again: bool,
+    watches: BTreeMap<Uuid, Watch>,
     suspicions: BTreeMap<Place, Suspicion>,
-    /// Killed, and still on NVML's list while the driver takes their memory back.
+    /// Killed or exiting, and still on NVML's list while the driver takes their memory back.
     dying: HashSet<HostPid>,
     pub findings: Findings,
 }
 
 impl<'a> Guard<'a> {
+    /// The driver must have passed [`check_driver`].
     pub fn new(config: &'a Config) -> Self {
         Self {
             config,
             owners: Owners::default(),
             last_readings: Vec::new(),
             steady_looks: 0,
+            looks_again: false,
+            watches: BTreeMap::new(),
             suspicions: BTreeMap::new(),
             dying: HashSet::new(),
             findings: Findings::default(),
@@ -102,34 +119,32 @@ impl<'a> Guard<'a> {
 
     /// How long to wait before the next look.
     pub fn pause(&self) -> Duration {
-        if self.is_confirming() { PAUSE_TO_CONFIRM } else { PAUSE }
+        if self.suspicions.values().any(Suspicion::is_open) { PAUSE_TO_CONFIRM } else { PAUSE }
     }
 
-    fn is_confirming(&self) -> bool {
-        self.suspicions.values().any(Suspicion::is_open)
-    }
-
-    /// Looks at each card once. A card that does not answer is an error, after the others have been looked at.
-    pub fn look(&mut self, nvml: &Nvml, cards: &[Card]) -> Result<()> {
-        if self.config.guard == Action::Off {
-            return Ok(());
-        }
-        nvml.check_process_list()?;
-        let (mut readings, mut outcome) = (Vec::new(), Ok(()));
+    /// The first half of a look, which waits for nothing but NVML.
+    pub fn read(&self, nvml: &Nvml, cards: &[Card]) -> Readings {
+        let mut readings = Readings { cards: Vec::new(), outcome: Ok(()) };
         let steady = if self.steady_looks.is_multiple_of(LIST_EVERY) { &[][..] } else { &self.last_readings };
         for card in cards.iter().filter(|card| card.unusable.is_none()) {
             match Reading::take(nvml, card, steady) {
-                Ok(reading) => readings.push(reading),
-                Err(error) => outcome = Err(error),
+                Ok(reading) => readings.cards.push(reading),
+                Err(error) => readings.outcome = Err(error),
             }
         }
+        readings
+    }
+
+    /// The second half. A guard that may not act, since another does, only keeps its findings.
+    pub fn judge(&mut self, Readings { cards: readings, outcome }: Readings, may_act: bool) -> Result<()> {
         let pids: HashSet<HostPid> = readings.iter().flat_map(|reading| reading.processes.keys()).copied().collect();
-        self.dying.retain(|pid| pids.contains(pid));
-        if self.is_confirming() {
+        self.dying.retain(|&pid| pids.contains(&pid));
+        if self.suspicions.values().any(|suspicion| suspicion.is_open() || !suspicion.survivors.is_empty()) {
             self.owners.forget();
         }
-        if self.owners.refresh(self.config, &(&pids - &self.dying))? || readings != self.last_readings {
-            self.judge(&readings);
+        let is_news = self.owners.refresh(self.config, &(&pids - &self.dying))?;
+        if std::mem::replace(&mut self.looks_again, is_news) || is_news || readings != self.last_readings {
+            self.judge_cards(&readings, may_act);
             (self.last_readings, self.steady_looks) = (readings, 0);
         } else {
             self.steady_looks = self.steady_looks.wrapping_add(1);
@@ -137,19 +152,36 @@ impl<'a> Guard<'a> {
         outcome
     }
 
-    fn judge(&mut self, readings: &[Reading]) {
+    /// Drops every suspicion, so that a guard which takes over acts on what it has only watched.
+    pub fn start_afresh(&mut self) {
+        self.suspicions.clear();
+        self.owners.forget();
+    }
+
+    fn judge_cards(&mut self, readings: &[Reading], may_act: bool) {
         let mut earlier = std::mem::take(&mut self.suspicions);
         self.findings.over_limit.clear();
         for reading in readings {
-            let Some((slices, card)) = reading.examine(self.config, &self.owners) else { continue };
+            let watch = self.watches.entry(reading.card).or_default();
+            let Some((slices, card)) = watch.examine(self.config, reading, &self.owners) else { continue };
             for (slice, excess) in slices.into_iter().zip(card.excesses()) {
                 let (Some(excess), Some(gpu)) = (excess, slice.on(reading.card)) else { continue };
+                if let Some(pid) = excess.culprit.filter(|&pid| signal::is_exiting(pid)) {
+                    self.dying.insert(pid);
+                    self.looks_again = true;
+                    continue;
+                }
                 let place = (slice.key.clone(), gpu.uuid);
                 let mut suspicion = earlier.remove(&place).unwrap_or_default();
-                if suspicion.calls_for_action(excess.culprit)
-                    && let Some(killed) = act(self.config, slice, gpu, excess)
+                let is_due = suspicion.calls_for_action(excess.culprit)
+                    || excess.culprit.is_some_and(|pid| suspicion.survivors.contains(&pid));
+                suspicion.survivors.retain(|pid| reading.processes.contains_key(pid));
+                if is_due
+                    && may_act
+                    && let Some(killed) = act(self.config, slice, gpu, excess, &mut suspicion.survivors)
                 {
                     self.dying.insert(killed);
+                    self.looks_again = true;
                     *self.findings.kills.entry(gpu.uuid).or_default() += 1;
                 }
                 if suspicion.is_confirmed() {
@@ -161,30 +193,37 @@ impl<'a> Guard<'a> {
     }
 }
 
-/// Kills or reports, and returns the process that it killed.
-fn act(config: &Config, slice: &Slice, gpu: &GpuSlice, excess: Excess) -> Option<HostPid> {
-    let (used, limit, index) = (excess.used, gpu.memory.unwrap_or_default(), gpu.nvml_index);
+/// Kills or reports, and returns the process that it killed. Only the first failure to kill a process is reported.
+fn act(
+    config: &Config,
+    slice: &Slice,
+    gpu: &GpuSlice,
+    Excess { limit, used, culprit }: Excess,
+    survivors: &mut HashSet<HostPid>,
+) -> Option<HostPid> {
+    let index = gpu.nvml_index;
     let holds = format!("the slice holds {used} of its {limit} on GPU {index}");
-    let (kind, message) = match excess.culprit {
-        None => (Kind::OverLimit, format!("{holds}, unless its processes share memory; so none is blamed")),
+    let (kind, message) = match culprit {
+        None => (Kind::OverLimit, format!("{holds}, unless that memory is shared or imported; so none is blamed")),
         Some(pid) => {
             let name = system::name_and_pids(pid).map(|(name, _)| format!(" ({name})")).unwrap_or_default();
             let blame = format!("host PID {pid}{name} went round the limiter: {holds}");
             match (config.guard == Action::Kill).then(|| signal::kill(slice, pid)) {
                 Some(Ok(true)) => (Kind::Killed, blame),
                 None | Some(Ok(false)) => (Kind::OverLimit, blame),
-                Some(Err(error)) => (Kind::OverLimit, format!("{blame}; it is not killed: {error}")),
+                Some(Err(_)) if !survivors.insert(pid) => return None,
+                Some(Err(error)) => (Kind::OverLimit, format!("{blame}; it is not killed yet: {error}")),
             }
         }
     };
     log!(Warn, "{kind}: {}: {message}", slice.id);
     let figures = Figures {
         nvml_index: Some(index),
-        memory_limit_bytes: gpu.memory,
+        memory_limit_bytes: Some(limit),
         memory_used_bytes: Some(used),
-        host_pid: excess.culprit,
+        host_pid: culprit,
         refusals: None,
     };
     Event::of(slice, kind, &message).with(figures).record(config);
-    excess.culprit.filter(|_| kind == Kind::Killed)
+    culprit.filter(|_| kind == Kind::Killed)
 }

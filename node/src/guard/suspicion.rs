@@ -3,7 +3,7 @@
 //! The driver and the ledgers are not read at one instant, so one verdict proves little. It must come again, with no look
 //! between that blames nobody. Others may be blamed between: processes that take turns at being the largest must not escape.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use crate::units::HostPid;
 
@@ -16,6 +16,8 @@ const LOOKS_KEPT: usize = 8;
 pub struct Suspicion {
     /// Whom each look blamed, and whether that has been acted on.
     looks: VecDeque<(Option<HostPid>, bool)>,
+    /// Those whose kill failed. It is tried again at each look that blames them.
+    pub survivors: HashSet<HostPid>,
 }
 
 impl Suspicion {

@@ -3,12 +3,14 @@
 //! NVML's figures are not simply added up. The kernel driver reports shared memory for each process that holds it, and
 //! NVML does not promise to count it once, although that of driver 580 does. The card's own total counts it once, but
 //! also holds what is in nobody's figure, such as managed memory. And the ledger is the tenant's own word. So the sum
-//! only raises a suspicion, and a process is blamed only where sharing cannot explain it.
+//! only raises a suspicion, and a process is blamed only where no sharing or import can explain it.
 
 use crate::units::{Bytes, HostPid};
 
 /// What a process may cost the card beyond its charge. A context costs 8 MiB more.
 const SLACK: Bytes = Bytes::mib(16);
+/// A process may have any number of contexts, but what they cost beyond their charge is less than this part of it.
+const CONTEXTS_PART: u64 = 32;
 
 /// A process that NVML lists.
 #[derive(Debug, Clone, Copy)]
@@ -18,13 +20,18 @@ pub struct Listed {
     pub seen: Bytes,
     /// The ledger's figure. `None` if the ledger does not know the process, which has then gone round the limiter.
     pub charged: Option<Bytes>,
+    /// The part of `seen` that earlier looks did not see it allocate.
+    pub imported: Bytes,
 }
 
 /// A slice on one card.
 #[derive(Debug, Clone)]
 pub struct SliceOnCard {
-    pub limit: Option<Bytes>,
-    /// The highest limit that it has had.
+    /// The limit in force.
+    pub limit: Bytes,
+    /// That, or what it has held since it had a higher one.
+    pub kept: Bytes,
+    /// The highest limit that it may have had.
     pub highest_limit: Bytes,
     /// What its ledger counts, shared memory once.
     pub charged: Bytes,
@@ -43,9 +50,10 @@ pub struct Evidence {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Excess {
+    pub limit: Bytes,
     /// The least that the slice uses, by this evidence.
     pub used: Bytes,
-    /// `None` if the slice's processes may be sharing memory, beside a program whose memory NVML does not list.
+    /// `None` if the slice's processes may be sharing memory, with each other or with a process outside.
     pub culprit: Option<HostPid>,
 }
 
@@ -58,44 +66,70 @@ fn slack(processes: usize) -> Bytes {
     SLACK.scaled(processes as u64, 1)
 }
 
+/// What the rest of the card says of one slice.
+struct Rest {
+    /// What the card holds beyond everybody else's memory.
+    left: Bytes,
+    /// The same, had none of the others' managed memory come to the card: the most that the slice can hold.
+    most: Bytes,
+    /// The others' memory, if the slice could have imported it with no sign in `left`.
+    importable: Bytes,
+}
+
 impl Evidence {
     /// In the order of `slices`.
     pub fn excesses(&self) -> Vec<Option<Excess>> {
+        let total = |of: fn(&SliceOnCard) -> Bytes| self.slices.iter().map(of).sum::<Bytes>();
         let processes = self.outside.len() + self.slices.iter().map(|slice| slice.listed.len()).sum::<usize>();
-        let outside = self.outside.iter().copied().sum::<Bytes>() + slack(processes + 1);
-        let inside: Bytes = self.slices.iter().map(SliceOnCard::likely_use).sum();
-        let left_for = |slice: &SliceOnCard| self.used - outside - (inside - slice.likely_use());
-        self.slices.iter().map(|slice| slice.excess(left_for(slice))).collect()
+        let outside = self.outside.iter().copied().sum::<Bytes>();
+        let (likely, least) = (total(SliceOnCard::likely_use), total(SliceOnCard::least_use));
+        let seen = outside + total(SliceOnCard::seen);
+        // A process that no ledger counts may have managed memory, which swells the card's total and is in no figure.
+        let uncounted = self.outside.len() + self.slices.iter().map(SliceOnCard::uncounted).sum::<usize>();
+        let rest = |slice: &SliceOnCard| Rest {
+            left: self.used - outside - slack(processes + 1) - (likely - slice.likely_use()),
+            most: self.used - outside - (least - slice.least_use()),
+            importable: if uncounted > slice.uncounted() { seen - slice.seen() } else { Bytes(0) },
+        };
+        self.slices.iter().map(|slice| slice.excess(&rest(slice))).collect()
     }
 }
 
 impl SliceOnCard {
-    /// `left` is what the card holds beyond everybody else's memory.
-    fn excess(&self, left: Bytes) -> Option<Excess> {
-        // A slice that was shrunk keeps what it had.
-        let allowed = self.limit?.max(self.charged.min(self.highest_limit));
+    fn excess(&self, rest: &Rest) -> Option<Excess> {
+        let allowed = self.kept.max(self.credible_charge());
         let over =
             |used: Bytes| Some(used.min(self.seen())).filter(|&used| is_suspect(used, self.listed.len(), allowed));
 
         let strangers = || self.listed.iter().filter(|process| process.charged.is_none());
         if let Some(largest) = strangers().max_by_key(|process| process.seen)
-            && let Some(used) = over(self.charged + strangers().map(|process| process.seen).sum())
+            && let Some(used) = over(rest.most.min(self.charged + strangers().map(|process| process.seen).sum()))
         {
-            return Some(Excess { used, culprit: Some(largest.pid) });
+            return Some(Excess { limit: self.limit, used, culprit: Some(largest.pid) });
         }
-        let used = over(left)?;
-        let unexplained = self.listed.iter().filter(|process| !self.could_share(process));
-        let culprit = unexplained.max_by_key(|process| process.seen - process.charged.unwrap_or_default());
-        Some(Excess { used, culprit: culprit.map(|process| process.pid) })
+        let used = over(rest.left)?;
+        // The limiter has watched the others, so a process is blamed only for what it must have allocated itself.
+        let own = |process: &Listed| {
+            process.seen - process.imported.max(rest.importable) - process.seen.scaled(1, CONTEXTS_PART)
+        };
+        let unexplained = self.listed.iter().filter(|process| own(process) > self.credible_charge() + SLACK);
+        let culprit = unexplained.max_by_key(|process| own(process) - process.charged.unwrap_or_default());
+        let culprit = culprit.filter(|_| over(self.listed.iter().map(own).sum()).is_some());
+        Some(Excess { limit: self.limit, used, culprit: culprit.map(|process| process.pid) })
     }
 
     fn seen(&self) -> Bytes {
         self.listed.iter().map(|process| process.seen).sum()
     }
 
+    /// How many of its processes have no charge.
+    fn uncounted(&self) -> usize {
+        self.listed.iter().filter(|process| process.charged.unwrap_or_default() == Bytes(0)).count()
+    }
+
     /// The ledger's figure, as far as any limit of the slice has allowed it.
     fn credible_charge(&self) -> Bytes {
-        self.limit.map_or(self.charged, |limit| self.charged.min(limit.max(self.highest_limit)))
+        self.charged.min(self.highest_limit)
     }
 
     /// Whether the process's figure could be made of memory that the slice has paid for.
@@ -106,6 +140,12 @@ impl SliceOnCard {
     fn likely_use(&self) -> Bytes {
         let is_explained = self.listed.iter().all(|process| self.could_share(process));
         if is_explained { self.credible_charge() } else { self.credible_charge().max(self.seen()) }
+    }
+
+    /// Neither what is charged and not on the card, nor what is listed and may be another's.
+    fn least_use(&self) -> Bytes {
+        let made = self.listed.iter().map(|process| process.seen - process.imported).sum::<Bytes>();
+        self.likely_use().min(self.seen()).min(made.max(self.credible_charge()))
     }
 }
 
@@ -122,10 +162,12 @@ mod tests {
             pid: HostPid(pid),
             seen: Bytes::mib(seen),
             charged: charged.map(Bytes::mib),
+            imported: Bytes(0),
         };
         let listed: Vec<Listed> = (0..).zip(processes).map(process).collect();
         let charged = listed.iter().filter_map(|process| process.charged).sum();
-        SliceOnCard { limit: Some(Bytes::mib(limit)), highest_limit: Bytes::mib(limit), charged, listed }
+        let limit = Bytes::mib(limit);
+        SliceOnCard { limit, kept: limit, highest_limit: limit, charged, listed }
     }
 
     /// Two processes with a context each, and 2,000 MiB that they share: 3,000 in all.
@@ -138,7 +180,12 @@ mod tests {
     }
 
     fn judge(used: u64, slices: &[SliceOnCard]) -> Vec<Option<Option<u32>>> {
-        let card = Evidence { used: Bytes::mib(used), outside: Vec::new(), slices: slices.into() };
+        judge_beside(&[], used, slices)
+    }
+
+    fn judge_beside(outside: &[u64], used: u64, slices: &[SliceOnCard]) -> Vec<Option<Option<u32>>> {
+        let outside = outside.iter().copied().map(Bytes::mib).collect();
+        let card = Evidence { used: Bytes::mib(used), outside, slices: slices.into() };
         card.excesses().into_iter().map(|excess| excess.map(|excess| excess.culprit.map(|pid| pid.0))).collect()
     }
 
@@ -187,7 +234,42 @@ mod tests {
     }
 
     #[test]
-    fn a_slice_with_no_limit_is_never_over_it() {
-        assert_eq!(judge(9000, &[SliceOnCard { limit: None, ..slice(0, &[(9000, None)]) }]), [CLEAR]);
+    fn an_importer_is_not_blamed_for_managed_memory_that_no_ledger_counts() {
+        let (owner, importer) = (slice(9000, &[(8500, Some(8500))]), slice(1000, &[(8500, Some(500))]));
+        assert_eq!(judge_beside(&[500], 13_500, &[owner.clone(), importer.clone()]), [CLEAR, DOUBT]);
+        assert_eq!(judge(13_500, &[owner, importer, slice(1000, &[(500, None)])]), [CLEAR, DOUBT, CLEAR]);
+    }
+
+    #[test]
+    fn the_last_holder_of_an_imported_block_is_blamed_only_for_what_it_adds() {
+        let holder = |seen| {
+            let mut holder = slice(1000, &[(seen, Some(500))]);
+            holder.listed[0].imported = Bytes::mib(8000);
+            holder
+        };
+        assert_eq!(judge(8500, &[holder(8500)]), [DOUBT]);
+        assert_eq!(judge(10_000, &[holder(10_000)]), [blamed(0)]);
+    }
+
+    #[test]
+    fn processes_with_no_limiter_may_share_a_block_too() {
+        assert_eq!(judge(3000, &[slice(4000, &[(2500, None), (2500, None)])]), [CLEAR]);
+    }
+
+    #[test]
+    fn a_neighbours_managed_memory_that_is_not_on_the_card_hides_no_offender() {
+        assert_eq!(judge(3500, &[slice(9000, &[(500, Some(8500))]), slice(2000, &[(3000, None)])]), [CLEAR, blamed(0)]);
+    }
+
+    #[test]
+    fn a_full_slice_is_not_killed_for_what_its_many_contexts_cost() {
+        assert_eq!(judge(10_560, &[slice(10_400, &[(10_560, Some(10_400))])]), [DOUBT]);
+    }
+
+    #[test]
+    fn a_shrunk_slice_keeps_what_it_had_with_no_word_from_its_ledger() {
+        let shrunk = |charged| SliceOnCard { kept: Bytes::mib(3000), ..slice(1000, &[(3000, charged)]) };
+        assert_eq!(judge(3000, &[shrunk(None)]), [CLEAR]);
+        assert_eq!(judge(3000, &[shrunk(Some(0))]), [CLEAR]);
     }
 }

@@ -24,6 +24,7 @@ pub mod ledger;
 pub mod lock;
 mod policy;
 pub(crate) mod queue;
+pub(crate) mod stamp;
 #[cfg(test)]
 mod tests;
 mod transaction;

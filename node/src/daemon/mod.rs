@@ -1,0 +1,98 @@
+//! Which slices need `gpuslice serve`, and how such a slice gets it.
+
+#![forbid(unsafe_code)]
+
+pub mod roles;
+mod systemd;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use roles::{Role, Roles};
+
+use crate::config::{Config, PATH_VARIABLE};
+use crate::guard::Action;
+use crate::slice::{Member, Slice};
+use crate::system::{self, Activity};
+use crate::{Context, Error, Result, log, runtime};
+
+/// How long the unit has, before a detached daemon is started beside it.
+const UNIT_WITHIN: Duration = Duration::from_secs(10);
+/// Starting NVML can take many seconds on a host with many idle cards.
+const READY_WITHIN: Duration = Duration::from_secs(30);
+
+/// The containers for whose sake the slice needs the daemon.
+///
+/// Only the shim can make the kernel deny CUDA to a program with no limiter. Without it, the guard is all that stops one.
+pub fn dependants<'a>(config: &Config, slice: &'a Slice) -> impl Iterator<Item = &'a Member> {
+    let is_guarded = config.guard != Action::Off;
+    slice.tenants().filter(move |member| is_guarded && member.container.root.is_none())
+}
+
+/// Returns once the daemon is at work, if the slice needs it. On an error the container must not start.
+///
+/// The slice's record must be saved first: a daemon that is about to end looks at the records once more.
+pub fn ensure(config: &Config, slice: &Slice) -> Result<()> {
+    if dependants(config, slice).next().is_none() {
+        return Ok(());
+    }
+    start(config).context(|| "a slice with no shim needs the guard, which is not running")
+}
+
+/// Where a detached daemon leaves the reason why it ended, since nobody reads its stderr.
+pub fn error_path(config: &Config) -> PathBuf {
+    config.state_dir.join("daemon.error")
+}
+
+fn start(config: &Config) -> Result<()> {
+    let roles = Roles::open(config)?;
+    if is_at_work(&roles)? || (systemd::start(config) && wait(UNIT_WITHIN, || is_at_work(&roles))?) {
+        return Ok(());
+    }
+    let _ = fs::remove_file(error_path(config));
+    detach(config)?;
+    let is_ready = || match fs::read_to_string(error_path(config)) {
+        _ if is_at_work(&roles)? => Ok(true),
+        Ok(why) if !why.is_empty() => Err(Error::Host(why)),
+        _ => Ok(false),
+    };
+    if wait(READY_WITHIN, is_ready)? {
+        return Ok(());
+    }
+    Err(Error::Host(format!("it has waited {READY_WITHIN:?} for gpuslice serve; see whether nvidia-smi works")))
+}
+
+fn is_at_work(roles: &Roles) -> Result<bool> {
+    let Some(pid) = roles.holder(Role::Guard)? else { return Ok(false) };
+    // A tracer stops it only for moments.
+    if !wait(Duration::from_secs(1), || Ok(system::activity(pid) != Some(Activity::Stopped)))? {
+        return Err(Error::Host(format!("gpuslice serve, process {pid}, is stopped; continue it or end it")));
+    }
+    Ok(true)
+}
+
+/// Of several that are started at once, all but one end again.
+fn detach(config: &Config) -> Result<()> {
+    let program = runtime::sibling("gpuslice")?;
+    let mut command = Command::new(&program);
+    command.args(["serve", "--supervise"]).env_clear().envs(config.file.iter().map(|file| (PATH_VARIABLE, file)));
+    // An engine waits until the hook's streams are closed.
+    command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    let child = command.spawn().context(|| format!("cannot start {}", program.display()))?;
+    log!(Info, "started gpuslice serve as process {}", child.id());
+    Ok(())
+}
+
+/// Whether the condition came true in time.
+fn wait(longest: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let started = Instant::now();
+    while !condition()? {
+        if started.elapsed() > longest {
+            return Ok(false);
+        }
+        system::pause_since(started);
+    }
+    Ok(true)
+}
