@@ -46,6 +46,7 @@ add_documents() {
 
 make_tarball() {
     local name=gpuslice-$version-linux-x86_64
+    install -Dm644 -t "$prefix/lib/systemd/system" configs/systemd/gpuslice.service
     tar -C "$stage" --transform "s/^usr/$name/" --sort=name --owner=0 --group=0 --mtime "@$SOURCE_DATE_EPOCH" \
         -czf "$out/$name.tar.gz" usr
 }
@@ -53,11 +54,7 @@ make_tarball() {
 make_deb() {
     # Debian's zsh looks in another folder than the one that zsh uses under /usr/local.
     mv "$prefix/share/zsh/site-functions" "$prefix/share/zsh/vendor-completions"
-    install -Dm644 -t "$prefix/lib/systemd/system" configs/systemd/gpuslice.service
-    mkdir "$stage/DEBIAN"
-    sed -e "s/@VERSION@/$version/" -e "s/@SIZE@/$(du -sk "$prefix" | cut -f1)/" packaging/control >"$stage/DEBIAN/control"
-    (cd "$stage" && find usr -type f -exec md5sum {} + | sort -k2 >DEBIAN/md5sums)
-    dpkg-deb --root-owner-group -Zgzip --build "$stage" "$out/gpuslice_${version}_amd64.deb" >/dev/null
+    packaging/deb.sh "$stage" "$version" "$out"
 }
 
 mkdir -p "$out" "$linked"

@@ -94,6 +94,7 @@ def test_cargo_install_from_git_runs_a_limited_container(host, tmp_path):
     assert_runs_the_main_job(host, host.folder / "cargo/bin")
 
 
+@pytest.mark.may_skip("rustup target add aarch64")
 def test_a_build_for_aarch64_is_refused_with_the_reason(tmp_path):
     target = "--target=aarch64-unknown-linux-gnu"
     if not Path(subprocess.check_output(["rustc", "--print=target-libdir", target], text=True).strip()).exists():

@@ -1,5 +1,6 @@
 //! The list of commands. Each has a module with its `Args` and a `run` function.
 
+mod check_removal;
 mod completions;
 mod config;
 mod doctor;
@@ -49,6 +50,9 @@ pub enum Command {
     Man(man::Args),
     /// Show the settings in effect
     Config(config::Args),
+    /// Fail while an engine or a container needs these executables
+    #[command(hide = true)]
+    CheckRemoval(check_removal::Args),
 }
 
 impl Command {
@@ -68,6 +72,7 @@ impl Command {
             Self::Completions(args) => completions::run(&args),
             Self::Man(args) => man::run(&args),
             Self::Config(args) => config::run(&args),
+            Self::CheckRemoval(args) => check_removal::run(&args),
         }
     }
 }

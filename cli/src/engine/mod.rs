@@ -24,6 +24,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 use gpuslice_node::config::PATH_VARIABLE;
+use gpuslice_node::runtime::{HOOK, SHIM};
 
 pub use self::disk::Disk;
 pub use self::plan::{Change, Plan};
@@ -93,8 +94,7 @@ impl Engine {
             Self::Docker => "/etc/docker/daemon.json".into(),
             Self::Containerd => "/etc/containerd/config.toml".into(),
             Self::K3s => k3s::template(files)?,
-            // The one folder that Podman reads with no `hooks_dir` setting.
-            Self::Podman => "/usr/share/containers/oci/hooks.d/gpuslice.json".into(),
+            Self::Podman => podman::hook_file(files)?,
             Self::CriO => "/etc/crio/crio.conf.d/99-gpuslice.conf".into(),
         })
     }
@@ -132,6 +132,28 @@ impl Engine {
             Vec::new()
         };
         Ok(words.iter().find_map(|word| word.strip_prefix(PATH_VARIABLE)?.strip_prefix('=')).map(Into::into))
+    }
+
+    /// The configs, of those in the usual places, by which the engine runs one of the executables in `folder`.
+    pub fn configs_that_name(self, disk: &Disk, folder: &Path) -> Vec<PathBuf> {
+        let real = |path: &Path| disk.locate(&Path::new(folder).join(path)).ok();
+        let is_ours = |program: &Path| [SHIM, HOOK].iter().any(|name| real(name.as_ref()) == real(program));
+        let names_ours = |config: &PathBuf| match self.editor().registered(disk, config) {
+            Ok(None) => false,
+            Ok(Some(launcher)) if launcher == launcher_path(config) => {
+                let words = disk.source(&launcher).ok().and_then(|script| shlex::split(&script.text));
+                words.unwrap_or_default().iter().any(|word| is_ours(word.as_ref()))
+            }
+            Ok(Some(program)) => is_ours(&program),
+            // The engine may still be running on what the file said before it was damaged.
+            Err(_) => disk.source(config).is_ok_and(|file| [SHIM, HOOK].iter().any(|name| file.text.contains(name))),
+        };
+        let configs = if self == Self::Podman {
+            podman::all_hook_files(disk)
+        } else {
+            self.default_config(disk).into_iter().collect()
+        };
+        configs.into_iter().filter(names_ours).collect()
     }
 
     /// Plans the entry for `setup`. No engine passes `GPUSLICE_CONFIG` to a runtime, and containerd passes no

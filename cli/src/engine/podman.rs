@@ -1,14 +1,26 @@
 //! Podman: a file of our own in `hooks.d`. There is no shim, so the hook limits the GPUs that the container has.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use gpuslice_node::config::PATH_VARIABLE;
 use gpuslice_node::runtime::HOOK;
 use serde_json::{Value, json};
 
 use super::text::Source;
 use super::{Editor, Files, Plan, Setup, json};
+
+/// The one folder that Podman reads with no `hooks_dir` setting.
+const USUAL_FOLDER: &str = "/usr/share/containers/oci/hooks.d";
+/// Old releases, and CRI-O, read this one too.
+const OTHER_FOLDER: &str = "/etc/containers/oci/hooks.d";
+/// Podman's own settings. A later file overrides an earlier one.
+const SETTINGS: [&str; 3] = [
+    "/usr/share/containers/containers.conf",
+    "/etc/containers/containers.conf",
+    "/etc/containers/containers.conf.d/*.conf",
+];
 
 pub struct Podman;
 
@@ -48,6 +60,44 @@ impl Editor for Podman {
         let wrong = needed().into_iter().filter(|(key, value)| entry[key] != *value);
         Ok(wrong.map(|(key, value)| format!("`{key}` is not {value}, so a container may run with no limit")).collect())
     }
+}
+
+/// Our file in a folder that Podman reads. From any other the hook would never run, and no container have its limit.
+pub fn hook_file(files: &dyn Files) -> Result<PathBuf> {
+    let candidates: Vec<PathBuf> = hook_folders(files)?.iter().map(|folder| folder.join("gpuslice.json")).collect();
+    // Of two files with one name, Podman takes that in the later folder.
+    let existing = candidates.iter().rfind(|file| matches!(files.read(file), Ok(Some(_))));
+    let file = existing.or(candidates.last()).cloned();
+    file.context("hooks_dir in containers.conf is empty, so Podman runs no hook; name a folder there")
+}
+
+/// Every hook that Podman may read, whatever its name.
+pub fn all_hook_files(files: &dyn Files) -> Vec<PathBuf> {
+    let mut folders = BTreeSet::from_iter(hook_folders(files).unwrap_or_default());
+    folders.extend([USUAL_FOLDER, OTHER_FOLDER].map(PathBuf::from));
+    folders.iter().flat_map(|folder| files.glob(&folder.join("*.json")).unwrap_or_default()).collect()
+}
+
+fn hook_folders(files: &dyn Files) -> Result<Vec<PathBuf>> {
+    let mut folders = vec![USUAL_FOLDER.into()];
+    for pattern in SETTINGS {
+        for path in files.glob(pattern.as_ref())? {
+            let settings: toml_edit::DocumentMut =
+                files.source(&path)?.text.parse().with_context(|| format!("cannot read {}", path.display()))?;
+            let Some(list) = settings.get("engine").and_then(|engine| engine.get("hooks_dir")?.as_array()) else {
+                continue;
+            };
+            // With the entry `{append = true}`, a list adds to the earlier one.
+            if !list
+                .iter()
+                .any(|entry| entry.as_inline_table().and_then(|it| it.get("append")?.as_bool()) == Some(true))
+            {
+                folders.clear();
+            }
+            folders.extend(list.iter().filter_map(|entry| entry.as_str()).map(PathBuf::from));
+        }
+    }
+    Ok(folders)
 }
 
 /// `when` cannot match a variable, and a request that the hook never sees would run with no limit.
@@ -103,6 +153,16 @@ mod tests {
         assert_eq!(host.faults(Engine::Podman).len(), 2);
         host.install(Engine::Podman).unwrap();
         assert_eq!(host.faults(Engine::Podman).len(), 0);
+    }
+
+    #[test]
+    fn the_hook_goes_into_a_folder_that_podman_reads() {
+        let mut host = Host::with(&[
+            ("/etc/containers/containers.conf", "[engine]\nhooks_dir = ['/old']"),
+            ("/etc/containers/containers.conf.d/10-hooks.conf", "[engine]\nhooks_dir = ['/a', '/b']"),
+        ]);
+        host.install(Engine::Podman).unwrap();
+        assert!(host.text("/b/gpuslice.json").contains("gpuslice-hook"));
     }
 
     #[test]
