@@ -29,6 +29,7 @@ struct Next(&'static CStr, AtomicPtr<c_void>);
 static IOCTL: Next = Next(c"ioctl", AtomicPtr::new(null_mut()));
 static MMAP: [Next; 2] = [Next(c"mmap", AtomicPtr::new(null_mut())), Next(c"mmap64", AtomicPtr::new(null_mut()))];
 static MUNMAP: Next = Next(c"munmap", AtomicPtr::new(null_mut()));
+static MOUNT: Next = Next(c"mount", AtomicPtr::new(null_mut()));
 static DLOPEN: Next = Next(c"dlopen", AtomicPtr::new(null_mut()));
 static FOUND: AtomicBool = AtomicBool::new(false);
 
@@ -40,7 +41,7 @@ unsafe extern "C" {
 /// run, and in a program that has no `dlsym` and so no other interposer, calls go straight to the kernel.
 pub fn find() {
     if !FOUND.load(Acquire) {
-        for Next(name, address) in [&IOCTL, &MMAP[0], &MMAP[1], &MUNMAP] {
+        for Next(name, address) in [&IOCTL, &MMAP[0], &MMAP[1], &MUNMAP, &MOUNT] {
             // SAFETY: RTLD_NEXT is a handle.
             address.store(
                 unsafe { sys::libc::symbol(RTLD_NEXT, name) }.map_or(null_mut(), |found| found.as_ptr()),
@@ -137,9 +138,9 @@ pub unsafe fn mount(
     flags: c_ulong,
     data: *const c_void,
 ) -> Result<c_int, Errno> {
-    // SAFETY: RTLD_NEXT is a handle, and the symbol has this signature; the rest is the caller's promise.
+    // SAFETY: the symbol has this signature; the rest is the caller's promise.
     unsafe {
-        match transmute::<Option<NonNull<c_void>>, Option<Mount>>(sys::libc::symbol(RTLD_NEXT, c"mount")) {
+        match transmute::<*mut c_void, Option<Mount>>(MOUNT.1.load(Relaxed)) {
             Some(next) => checked(next(source, target, kind, flags, data), -1),
             None => syscall!(Sysno::mount, source, target, kind, flags, data).map(|_| 0),
         }

@@ -35,5 +35,5 @@ pub unsafe extern "C" fn mount(
 /// By its path under the sandbox's root, which is not yet the process's own.
 fn is_the_ledger(target: &CStr) -> bool {
     let folder = target.to_bytes().strip_suffix(LEDGER_FILE.as_bytes()).and_then(|path| path.strip_suffix(b"/"));
-    folder.zip(super::own_path()).is_some_and(|(folder, (own, _))| folder.ends_with(own.as_bytes()))
+    folder.is_some_and(|folder| super::own_path().is_some_and(|(own, _)| folder.ends_with(own.as_bytes())))
 }
