@@ -31,7 +31,7 @@ def stop(pid):
 def stopped_holder(machine, folder):
     """Gives the PID of a process that is stopped with the folder's lock."""
     folder.mkdir(parents=True, exist_ok=True)
-    holder = machine.start(["flock", "--no-fork", folder, "sh", "-c", "echo {}; exec cat"])
+    holder = machine.start(["flock", "--no-fork", folder, "sh", "-c", "echo {}; read -r line"])
     holder.receive()
     stop(holder.process.pid)
     try:
@@ -66,7 +66,7 @@ def test_a_start_that_needs_a_stuck_lock_fails_and_names_the_holder(machine, sta
     machine.gpuslice("gpus")
 
     with stopped_holder(machine, state / LOCKS[lock]) as pid:
-        assert f"process {pid} (cat), which is stopped" in machine.refusal(memory="1Gi")
+        assert f"process {pid} (sh), which is stopped" in machine.refusal(memory="1Gi")
 
     assert machine.run(memory="1Gi").end() == 0
 

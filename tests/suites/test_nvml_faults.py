@@ -31,7 +31,8 @@ def test_when_nvml_hangs_all_callers_share_one_wait_and_the_rest_goes_on(machine
     with nvml.cue("hang"), ThreadPoolExecutor(len(commands)) as pool:
         results = list(pool.map(lambda words: machine.gpuslice(*words, check=False), commands))
 
-        assert all(result.returncode and "NVML has not answered in 30 s" in result.stderr for result in results)
+        for result in results:
+            assert result.returncode and "NVML has not answered in 30 s" in result.stderr, result
         assert "waiting for NVML" in results[0].stderr
         assert nvml.starts() == 1
         assert tenant.end() == 0
@@ -57,7 +58,7 @@ def test_top_follows_the_slices_while_nvml_hangs_and_says_so(machine):
         terminal = Terminal(machine, [BIN / "gpuslice", "top", "--interval", "200ms"], 160, 40)
         terminal.wait_for("hung", "NVML has not answered")
         tenant.end()
-        terminal.wait_for("no slices")
+        terminal.wait_for("0 B reserved", "released")
 
     eventually(lambda: "NVML" not in terminal.screen(), "the driver's figures are back")
 

@@ -47,7 +47,7 @@ pub fn read(config: &Config, nvml: &Nvml, cards: &[Card]) -> Result<Outside> {
     for card in busy {
         let here: Vec<&Slice> = slices.iter().filter(|slice| slice.on(card.uuid).is_some()).collect();
         let (others, last) =
-            estimate(|| Reading::take(nvml, card, &ledgers, &here), || listed_outside(nvml, card, &here))?;
+            estimate(|| Reading::take(nvml, card, &ledgers, &here), || Listed::take(nvml, card, &here))?;
         if others + last.borrowed > OVERHEAD {
             outside.all.insert(card.uuid, others + last.borrowed);
         }
@@ -112,19 +112,40 @@ impl Reading {
     }
 }
 
-/// What NVML lists for each process that is in none of these slices.
-fn listed_outside(nvml: &Nvml, card: &Card, slices: &[&Slice]) -> Vec<Bytes> {
-    let before = nvml.memory_by_process(card.nvml_index);
-    let processes = Processes::default();
-    let members = slices.iter().flat_map(|slice| slice.tenants());
-    let inside: HashSet<_> = members.flat_map(|member| processes.host_pids(member)).collect();
-    // A tenant's process that began or ended meanwhile is missing from one of the two lists.
-    let after = nvml.memory_by_process(card.nvml_index).into_iter();
-    after.filter(|(pid, _)| before.contains_key(pid) && !inside.contains(pid)).map(|(_, bytes)| bytes).collect()
+/// What NVML lists for the card's processes.
+struct Listed {
+    /// For each one that is in no slice.
+    outside: Vec<Bytes>,
+    /// For all that are in one. `None` if there is none, as where the driver's PIDs are not ours.
+    inside: Option<Bytes>,
+}
+
+impl Listed {
+    fn take(nvml: &Nvml, card: &Card, slices: &[&Slice]) -> Self {
+        let (before, processes) = (nvml.memory_by_process(card.nvml_index), Processes::default());
+        let members = slices.iter().flat_map(|slice| slice.tenants());
+        let tenants: HashSet<_> = members.flat_map(|member| processes.host_pids(member)).collect();
+        // A tenant's process that began or ended meanwhile is missing from one of the two lists.
+        let after = nvml.memory_by_process(card.nvml_index).into_iter();
+        let (inside, outside): (Vec<_>, Vec<_>) = after
+            .filter_map(|(pid, bytes)| Some((pid, bytes.min(*before.get(&pid)?))))
+            .partition(|(pid, _)| tenants.contains(pid));
+        Self {
+            outside: outside.into_iter().map(|(_, bytes)| bytes).collect(),
+            inside: inside.into_iter().map(|(_, bytes)| bytes).reduce(|sum, bytes| sum + bytes),
+        }
+    }
+
+    /// What others hold at the least. A charge comes before its memory, so the ledgers can hide that for long.
+    fn certain(&self, used: Bytes) -> Bytes {
+        let Some(inside) = self.inside else { return Bytes(0) };
+        let largest = self.outside.iter().copied().max().unwrap_or_default();
+        self.outside.iter().copied().sum::<Bytes>().min(used - inside).max(largest)
+    }
 }
 
 /// What no ledger covers, and the last reading.
-fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Vec<Bytes>) -> Result<(Bytes, Reading)> {
+fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Listed) -> Result<(Bytes, Reading)> {
     let (began, mut reading) = (Instant::now(), read()?);
     if reading.adds_up() {
         return Ok((Bytes(0), reading));
@@ -133,10 +154,11 @@ fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Ve
         return Ok((reading.outside().0, reading));
     }
     let listed = list();
-    let expected = listed.iter().copied().sum::<Bytes>() + reading.beyond;
-    let unlisted_overhead = OVERHEAD.scaled(listed.len() as u64 + 1, 1);
+    let expected = listed.outside.iter().copied().sum::<Bytes>() + reading.beyond;
+    let unlisted_overhead = OVERHEAD.scaled(listed.outside.len() as u64 + 1, 1);
     let ((mut least, mut most), mut steady) = (reading.outside(), 1);
     for _ in 1..MAX_READINGS {
+        most = most.max(listed.certain(reading.used[0].max(reading.used[1])));
         let agrees = least <= expected + unlisted_overhead && expected <= most + reading.slack + OVERHEAD;
         if agrees || steady == STEADY_READINGS || began.elapsed() > MAX_TIME {
             break;
@@ -154,28 +176,32 @@ mod tests {
     use super::*;
 
     /// Each reading is the card's figure and the ledgers', in GiB.
-    fn estimate_of(readings: &[(u64, u64)], listed: &[u64]) -> Bytes {
+    fn estimate_of(readings: &[(u64, u64)], outside: &[u64], inside: Option<u64>) -> Bytes {
+        let listed =
+            Listed { outside: outside.iter().copied().map(Bytes::gib).collect(), inside: inside.map(Bytes::gib) };
         let mut readings = readings.iter().cycle().map(|&(used, within)| Reading {
             used: [Bytes::gib(used); 2],
             within: Bytes::gib(within),
             ..Reading::default()
         });
-        estimate(|| Ok(readings.next().unwrap()), || listed.iter().copied().map(Bytes::gib).collect()).unwrap().0
+        estimate(|| Ok(readings.next().unwrap()), || listed).unwrap().0
     }
 
     #[test]
     fn a_block_that_is_freed_while_the_ledgers_are_read_is_not_blamed_on_others() {
-        assert_eq!(estimate_of(&[(5, 1), (5, 1), (5, 1), (1, 1)], &[]), Bytes(0));
+        assert_eq!(estimate_of(&[(5, 1), (5, 1), (5, 1), (1, 1)], &[], Some(1)), Bytes(0));
     }
 
     #[test]
     fn a_block_that_is_taken_meanwhile_does_not_hide_an_outsider() {
-        assert_eq!(estimate_of(&[(4, 5), (8, 1), (4, 1)], &[3]), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 5), (8, 1), (4, 1)], &[3], None), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 5)], &[1, 2], Some(1)), Bytes::gib(3));
     }
 
     #[test]
     fn steady_figures_count_whatever_the_list_misses_or_has_twice() {
-        assert_eq!(estimate_of(&[(4, 1)], &[]), Bytes::gib(3));
-        assert_eq!(estimate_of(&[(4, 1)], &[3, 3]), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 1)], &[], Some(1)), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 1)], &[3, 3], Some(1)), Bytes::gib(3));
+        assert_eq!(estimate_of(&[(4, 4)], &[4], None), Bytes(0));
     }
 }
