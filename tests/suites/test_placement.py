@@ -164,6 +164,20 @@ def test_what_a_slice_uses_is_not_counted_twice_and_one_with_no_limit_counts_as_
     running(machine, memory="8Gi", devices=0)
 
 
+def test_what_a_tenant_wipes_from_its_ledger_is_not_counted_beside_its_reservation(new_machine):
+    machine = new_machine("--cards", "16Gi")
+    machine.outside().with_context().take(1 * GiB)
+    bundle = machine.bundle(memory="8Gi")
+    tenant = bundle.start().with_context()
+    tenant.take(7 * GiB)
+
+    with open(f"/proc/{tenant.host_pid()}/root/dev/gpuslice/ledger", "r+b") as ledger:
+        ledger.write(bytes(os.fstat(ledger.fileno()).st_size))
+
+    assert [card["memory_outside_bytes"] // GiB for card in machine.json("gpus")] == [1]
+    running(machine, memory="6Gi")
+
+
 def test_waiting_requests_are_served_in_order_of_arrival(new_machine):
     machine = new_machine("--cards", "16Gi")
     holder = running(machine, memory="12Gi")

@@ -70,6 +70,18 @@ def test_nor_is_it_given_to_a_request_that_waits(machine):
     assert waiter.receive() and waiter.with_context().can_take(7 * GiB)
 
 
+def test_a_second_shrink_gives_a_slice_with_no_limit_nothing_that_the_first_still_holds(machine):
+    first, second = (machine.run(memory=size, devices=0).with_context() for size in ("8Gi", "4Gi"))
+    first.take(7 * GiB)
+    greedy = machine.run(compute=50, devices=0).with_context()
+
+    machine.gpuslice("update", first.id, "--memory", "1Gi")
+    machine.gpuslice("update", second.id, "--memory", "3Gi")
+
+    assert not greedy.can_take(6 * GiB)
+    assert greedy.can_take(4 * GiB) and second.can_take(2 * GiB)
+
+
 def test_a_shrink_below_use_can_be_undone(machine):
     tenant = machine.run(memory="14Gi", devices=0).with_context()
     tenant.take(12 * GiB)

@@ -64,6 +64,17 @@ def test_a_waiter_is_gone_once_its_container_is_killed_or_deleted(machine, holde
     assert_it_is_gone(machine, holder)
 
 
+def test_a_request_that_waits_for_nvml_can_be_deleted_too(machine, holder):
+    bundle = machine.bundle(memory="2Gi", wait="10m")
+    with Nvml(machine).cue("fail"):
+        waiter = queued(machine, bundle.launch())
+
+        bundle.call("delete", "--force", bundle.id)
+
+    assert waiter.process.wait(TIMEOUT) == 1
+    assert_it_is_gone(machine, holder)
+
+
 def under_an_engine(machine):
     bundle = machine.bundle(memory="14Gi", wait="10m")
     bundle.write()

@@ -29,7 +29,11 @@ impl Workarounds {
 /// The hook's own message, where the runtime has wrapped one in its own words; else all of the complaint.
 pub fn reason(complaint: &str) -> String {
     match complaint.split_once("stderr: gpuslice: ") {
-        Some((_, rest)) => format!("gpuslice: {}\n", rest.split("\\n").next().unwrap_or(rest).trim_end()),
+        Some((_, rest)) => {
+            // The hook may have said what it waits for before it failed.
+            let lines = rest.split("\\ngpuslice: ").map(|line| line.split("\\n").next().unwrap_or(line).trim_end());
+            lines.map(|line| format!("gpuslice: {line}\n")).collect()
+        }
         None => complaint.into(),
     }
 }
@@ -49,5 +53,6 @@ mod tests {
     #[test]
     fn the_hooks_message_is_taken_out_of_the_runtimes() {
         assert_eq!(reason(r#"msg="hook: stdout: , stderr: gpuslice: no room\n""#), "gpuslice: no room\n");
+        assert_eq!(reason(r#"stderr: gpuslice: waits\ngpuslice: no\n""#), "gpuslice: waits\ngpuslice: no\n");
     }
 }

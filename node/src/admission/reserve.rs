@@ -50,6 +50,11 @@ pub fn reserve(config: &Config, applicant: &Applicant) -> Result<Reservation> {
         match (outcome, &mut waiting) {
             (Err(why @ Error::Unavailable(_)), Some(waiting)) => {
                 waiting.note(why)?;
+                if !waiting.is_queued() {
+                    // With a ticket it keeps its turn, and can be cancelled.
+                    let cards = || plan::usable_cards(config, applicant, &survey.inventory);
+                    let _ = Store::new(config).tidy(|transaction| waiting.queue(transaction, cards).map(drop));
+                }
                 waiting.rest();
                 since = since.max(Moment::now() - ASK_DRIVER_EVERY);
             }

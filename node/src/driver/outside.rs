@@ -46,8 +46,11 @@ pub fn read(config: &Config, nvml: &Nvml, cards: &[Card]) -> Result<Outside> {
     let (slices, ledgers) = (store.slices()?, ledger::Reader::new(store));
     for card in busy {
         let here: Vec<&Slice> = slices.iter().filter(|slice| slice.on(card.uuid).is_some()).collect();
-        let (others, last) =
-            estimate(|| Reading::take(nvml, card, &ledgers, &here), || Listed::take(nvml, card, &here))?;
+        let (others, last) = estimate(
+            || Reading::take(nvml, card, &ledgers, &here),
+            || Listed::take(nvml, card, &here),
+            || uncharged(nvml, card, &ledgers, &here),
+        )?;
         if others + last.borrowed > OVERHEAD {
             outside.all.insert(card.uuid, others + last.borrowed);
         }
@@ -76,6 +79,7 @@ struct Reading {
     borrowed: Bytes,
     /// How far the card's figure may be from the charges.
     slack: Bytes,
+    has_tenants: bool,
 }
 
 impl Reading {
@@ -94,7 +98,8 @@ impl Reading {
                 reading.slack = reading.slack + overhead.min(limit.scaled(1, 16));
             }
         }
-        Ok(Self { used: [before, used(nvml, card)?], ..reading })
+        let has_tenants = slices.iter().flat_map(|slice| slice.tenants()).any(|member| member.attached.is_some());
+        Ok(Self { used: [before, used(nvml, card)?], has_tenants, ..reading })
     }
 
     fn covered(&self) -> Bytes {
@@ -144,13 +149,33 @@ impl Listed {
     }
 }
 
+/// What slices hold within their limits and have wiped from their ledgers. Their reservations cover it all the same.
+fn uncharged(nvml: &Nvml, card: &Card, ledgers: &ledger::Reader, slices: &[&Slice]) -> Bytes {
+    let (listed, processes) = (nvml.memory_by_process(card.nvml_index), Processes::default());
+    let of_slice = |slice: &&Slice| {
+        let position = slice.gpus.iter().position(|gpu| gpu.uuid == card.uuid)?;
+        let limit = slice.gpus[position].memory?;
+        let charged = Bytes(ledgers.usage(slice).unwrap_or_default().gpus[position].used_bytes);
+        let pids = slice.tenants().flat_map(|member| processes.host_pids(member));
+        let seen: Vec<Bytes> = pids.filter_map(|pid| listed.get(&pid).copied()).collect();
+        // Shared memory is listed for each holder, but sharing puts no one process above the whole slice's charge.
+        let is_false = seen.iter().any(|&seen| seen > charged + OVERHEAD);
+        is_false.then(|| limit.min(seen.into_iter().sum()) - charged)
+    };
+    slices.iter().filter_map(of_slice).sum()
+}
+
 /// What no ledger covers, and the last reading.
-fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Listed) -> Result<(Bytes, Reading)> {
+fn estimate(
+    mut read: impl FnMut() -> Result<Reading>,
+    list: impl FnOnce() -> Listed,
+    uncharged: impl FnOnce() -> Bytes,
+) -> Result<(Bytes, Reading)> {
     let (began, mut reading) = (Instant::now(), read()?);
     if reading.adds_up() {
         return Ok((Bytes(0), reading));
     }
-    if reading.covered() == Bytes(0) {
+    if !reading.has_tenants {
         return Ok((reading.outside().0, reading));
     }
     let listed = list();
@@ -168,6 +193,9 @@ fn estimate(mut read: impl FnMut() -> Result<Reading>, list: impl FnOnce() -> Li
         reading = next;
         (least, most) = (least.min(reading.outside().0), most.max(reading.outside().1));
     }
+    if steady == STEADY_READINGS && least > expected {
+        least = least - uncharged();
+    }
     Ok((expected.clamp(least, most), reading))
 }
 
@@ -182,9 +210,10 @@ mod tests {
         let mut readings = readings.iter().cycle().map(|&(used, within)| Reading {
             used: [Bytes::gib(used); 2],
             within: Bytes::gib(within),
+            has_tenants: true,
             ..Reading::default()
         });
-        estimate(|| Ok(readings.next().unwrap()), || listed).unwrap().0
+        estimate(|| Ok(readings.next().unwrap()), || listed, Bytes::default).unwrap().0
     }
 
     #[test]

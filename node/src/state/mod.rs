@@ -11,7 +11,7 @@
 //! | `queue/` | a ticket for each request that waits |
 //! | `survey/` | what the driver last said |
 //! | `lib/` | the limiter |
-//! | `run/` | the bundles of `gpuslice run` |
+//! | `run/` | the bundles and names of `gpuslice run` |
 //!
 //! Writers take one lock, on the folder itself. Readers take none, since a record is replaced in one step.
 
@@ -83,8 +83,8 @@ impl<'a> Store<'a> {
         Transaction::run(self, disk::lock(&self.config.state_dir)?, change)
     }
 
-    /// Like [`Self::transact`], for the end of a container, which a lock must not hold up. If it gives up, nothing is
-    /// lost: no reader counts a container that has ended, and the next transaction releases it.
+    /// Like [`Self::transact`], for work that a lock must not hold up, such as a container's end. If it gives up,
+    /// nothing is lost: no reader counts a container that has ended, and the next transaction releases it.
     pub fn tidy(self, change: impl FnOnce(&mut Transaction) -> Result<()>) -> Result<()> {
         Transaction::run(self, disk::lock_within(&self.config.state_dir, Timeouts::BRIEF)?, change)
     }
