@@ -2,6 +2,7 @@
 //!
 //! A container must be stopped by the runtime that made it, whatever has become of the config, which also names the
 //! state folder. So the runtimes that have made containers under a `--root` are listed beside it, in `ROOT.gpuslice`.
+//! There is no list until a config has named a runtime.
 
 use std::ffi::OsStr;
 use std::fs::{DirBuilder, OpenOptions};
@@ -23,6 +24,7 @@ pub struct Runtimes<'a> {
     configured: Result<PathBuf>,
     /// Whether that is known to be what the operator wants.
     is_certain: bool,
+    is_named: bool,
     /// The latest comes first.
     noted: Vec<PathBuf>,
 }
@@ -33,6 +35,7 @@ impl<'a> Runtimes<'a> {
         Self {
             root,
             is_certain: configured.is_ok() && (fault.is_none() || config.runtime.is_some()),
+            is_named: config.runtime.is_some(),
             fault: fault.or(configured.clone().err()),
             configured,
             noted: root.and_then(read_list).unwrap_or_default(),
@@ -45,32 +48,45 @@ impl<'a> Runtimes<'a> {
     }
 
     pub fn for_any_verb(&self) -> Result<PathBuf> {
-        self.for_create().or_else(|error| runtime::next(&Config::default()).map_err(|_| error))
+        self.for_create().or_else(|error| default().ok_or(error))
     }
 
     /// Where the runtime has been changed, each is asked whether it knows the container.
     pub fn that_made(&self, id: &str) -> Result<PathBuf> {
         let usual = self.for_any_verb()?;
-        let Some(root) = self.root.filter(|_| self.noted.iter().any(|other| *other != usual)) else { return Ok(usual) };
+        let Some(root) = self.root else { return Ok(usual) };
+        let mut makers = self.noted.clone();
+        if makers.is_empty() && self.is_named && root.join(id).exists() {
+            makers.extend(default());
+        }
+        if makers.iter().all(|maker| *maker == usual) {
+            return Ok(usual);
+        }
         let knows_it = |runtime: &&PathBuf| {
             let mut state = Command::new(runtime);
             state.arg("--root").arg(root).args(["state", id]).stdin(Stdio::null());
             state.output().is_ok_and(|output| output.status.success())
         };
-        let mut candidates = self.noted.iter().chain(Some(&usual).filter(|usual| !self.noted.contains(usual)));
+        let mut candidates = makers.iter().chain(Some(&usual).filter(|usual| !makers.contains(usual)));
         Ok(candidates.find(knows_it).unwrap_or(&usual).clone())
     }
 
     /// Notes that this runtime is about to make a container. Without the note, the config alone decides.
     pub fn note(&self, runtime: &Path) {
-        let Some(root) = self.root.filter(|_| self.noted.first().is_none_or(|latest| latest != runtime)) else {
-            return;
-        };
+        let is_news = self.noted.first().map_or(self.is_named, |latest| latest != runtime);
+        let Some(root) = self.root.filter(|_| is_news) else { return };
+        let has_older = self.noted.is_empty() && root.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        let makers = has_older.then(default).flatten().into_iter().chain([runtime.into()]);
+        let lines: Vec<u8> = makers.flat_map(|maker| [maker.as_os_str().as_bytes(), b"\n"].concat()).collect();
         let path = list_path(root);
         let _ = path.parent().map(|folder| DirBuilder::new().recursive(true).mode(0o711).create(folder));
         let list = OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(FLAGS).open(path);
-        let _ = list.and_then(|mut list| list.write_all(&[runtime.as_os_str().as_bytes(), b"\n"].concat()));
+        let _ = list.and_then(|mut list| list.write_all(&lines));
     }
+}
+
+fn default() -> Option<PathBuf> {
+    runtime::next(&Config::default()).ok()
 }
 
 /// A root may lie in a folder where others can write.

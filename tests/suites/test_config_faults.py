@@ -84,6 +84,18 @@ def test_a_container_is_stopped_by_the_runtime_that_made_it(machine, change, req
     assert container.process.wait(TIMEOUT) == 137
 
 
+@pytest.mark.parametrize("newer", [0, 1])
+def test_containers_of_the_default_runtime_are_stopped_after_the_config_names_another(machine, newer):
+    bundles = [machine.bundle() for _ in range(1 + newer)]
+    containers = [bundles[0].start()]
+    machine.configure(runtime=own_runtime(machine, "second"))
+    containers += [bundle.start() for bundle in bundles[1:]]
+
+    for bundle, container in zip(bundles, containers, strict=True):
+        bundle.call("kill", bundle.id, "KILL")
+        assert container.process.wait(TIMEOUT) == 137
+
+
 def test_a_list_of_runtimes_that_another_user_could_write_is_not_followed(machine):
     machine.configure(runtime=oci.script(machine.folder / "first", "echo first"))
     bundle = machine.bundle()
