@@ -25,7 +25,7 @@ use gpuslice_node::slice::{Attachment, Container, Slice};
 use gpuslice_node::system::{self, Cgroup, Process};
 use gpuslice_node::text::printable;
 use gpuslice_node::units::HostPid;
-use gpuslice_node::{Context, Error, Result, events, log, ordinals};
+use gpuslice_node::{Context, Error, Result, daemon, events, log, ordinals};
 use oci_spec::runtime::{ContainerState, State};
 
 /// The whole of the `gpuslice-hook` executable.
@@ -108,7 +108,8 @@ fn create(config: &Config, fault: Option<Error>, container: &Container, pid: Hos
                 log!(Info, "{}: {why}, so it does not load the limiter", container.id);
                 admission::note_unloadable(config, &member, why)?;
             }
-            admission::confirm(config, &slice)
+            admission::confirm(config, &slice)?;
+            daemon::ensure(config, &slice)
         }
     }
 }
