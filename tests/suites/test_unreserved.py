@@ -69,9 +69,9 @@ def test_its_limit_follows_as_reservations_come_change_and_go(one_card):
 
 
 @simulated
-def test_what_it_holds_counts_as_taken_even_before_it_is_on_the_card(one_card):
+def test_what_it_holds_counts_as_taken_until_it_is_freed(one_card):
     capped = one_card.run(compute=25).with_context()
-    block = capped.take(8 * GiB, "managed")
+    block = capped.take(8 * GiB)
     assert "no GPU has 12 GiB free" in one_card.refusal(memory="12Gi")
     assert total(capped) == 16 * GiB
 
