@@ -24,7 +24,8 @@ pub struct Prober {
     /// The end of the last round that has had its answer.
     answered_until: Option<i64>,
     /// At the end of its last window it had no work left. One that had is taken to fill the next too.
-    pub ended_idle: bool,
+    ended_idle: bool,
+    windows: u8,
 }
 
 impl Prober {
@@ -51,6 +52,14 @@ impl Prober {
             let is_assumed = self.fills_window() || start - from > LONGEST_GAP;
             Probe { from: from.cast_unsigned(), to: to.cast_unsigned(), is_assumed }
         })
+    }
+
+    /// The gate has closed. A process that fills its windows is asked only after every fourth, to save its CPU time.
+    pub fn window_ended(&mut self, wants_card: impl FnOnce() -> bool) {
+        if self.ended_idle || self.windows.is_multiple_of(4) {
+            self.ended_idle = !wants_card();
+        }
+        self.windows = self.windows.wrapping_add(1);
     }
 
     fn fills_window(&self) -> bool {

@@ -88,7 +88,8 @@ impl Tenant {
             self.pacer.count(now, self.open.into());
             self.open = !self.open;
             if !self.open {
-                self.prober.ended_idle = !self.has_work(now);
+                let has_work = self.has_work(now);
+                self.prober.window_ended(|| has_work);
             }
         }
         if self.changes_at.is_some() || now < self.wakes_at || self.half_a_cpu && now % (100 * MS) >= 50 * MS {

@@ -104,7 +104,7 @@ impl Gate {
         let unsure = any(Channels::Unsure);
         let closed_since = (any(Channels::Closed) && !unsure).then_some(now);
         if core::mem::replace(&mut card.closed_since, closed_since).is_none() && closed_since.is_some() {
-            card.prober.ended_idle = !ready.iter_mut().any(|context| context.wants_card());
+            card.prober.window_ended(|| ready.iter_mut().any(|context| context.wants_card()));
         }
         if !plan.open {
             card.judge_closing(account, gated);
