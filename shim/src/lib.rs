@@ -60,6 +60,8 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
         Verb::Delete { id } | Verb::Kill { id, .. } => {
             stop(&config, &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
         }
+        // Such a call, as for the version, is how `doctor` learns whether containers could be made.
+        Verb::Other if root.is_none() => Err(exec(&runtimes.for_create()?, arguments)),
         Verb::Other => Err(exec(&runtimes.for_any_verb()?, arguments)),
     }
 }
