@@ -175,6 +175,17 @@ def test_the_slice_is_refused_with_the_cause_where_the_guard_cannot_work(new_mac
 
 
 @simulated
+def test_the_slice_is_refused_where_the_guard_could_not_kill_in_it(host):
+    bundle = bundle_without_shim(host.machine, memory="1Gi")
+    # The hook is shown no cgroup, as on a host that gives the container none.
+    blind = f"exec unshare --mount sh -ec 'mount -t tmpfs tmpfs /sys/fs/cgroup; exec {BIN}/gpuslice-hook'"
+    hook = bundle.spec["hooks"]["createRuntime"][0]
+    hook["path"] = str(oci.script(host.folder / "hook", blind))
+    refused = in_host(host, bundle)
+    assert refused.end() != 0 and "own cgroup" in refused.stderr
+
+
+@simulated
 def test_it_leaves_an_engines_private_mount_namespace(host):
     tenant = in_host(host, bundle_without_shim(host.machine, memory="1Gi"), "unshare", "--mount", "--propagation=slave")
     tenant.do("status")

@@ -38,6 +38,12 @@ pub fn ensure(config: &Config, slice: &Slice) -> Result<()> {
     if dependants(config, slice).next().is_none() {
         return Ok(());
     }
+    let has_no_cgroup = |member: &Member| member.attached.as_ref().is_some_and(|attached| attached.cgroup.is_none());
+    if config.guard == Action::Kill && dependants(config, slice).any(has_no_cgroup) {
+        let why = "a slice with no shim needs the guard, which kills only in a container's own cgroup; give the \
+                   container one, or run it with gpuslice-runtime";
+        return Err(Error::Refused(why.into()));
+    }
     start(config).context(|| "a slice with no shim needs the guard, which is not running")
 }
 
