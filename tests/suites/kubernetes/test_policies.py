@@ -96,6 +96,16 @@ def test_the_cluster_refuses_what_the_shim_refuses(trusted, machine, asked, word
     assert result.returncode != 0 and words in result.stderr
 
 
+def test_both_refuse_an_annotation_that_is_nearly_ours_and_give_the_right_one(trusted, machine):
+    slip, cure = {"gpuslice.io/compute": "25"}, "no such annotation; write gpuslice.dev/compute"
+    template, bundle = pod({"memory": "1Gi"}), machine.bundle(memory="1Gi")
+    template["metadata"]["annotations"] |= slip
+    bundle.spec["annotations"] |= slip
+
+    assert cure in refusal(trusted, template)
+    assert cure in bundle.run("/bin/workload", "status", check=False).stderr
+
+
 @pytest.mark.parametrize(("asked", "words"), UNSIZED, ids=short)
 def test_the_cluster_also_refuses_what_it_cannot_size(trusted, machine, asked, words):
     assert words in refusal(trusted, pod(asked))
