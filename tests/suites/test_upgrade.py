@@ -14,15 +14,15 @@ from harness.common import unique_name
 from harness.daemon import Daemon
 from harness.engines.tools import CHECKOUT
 from harness.machine import flags
+from harness.shares import SETTLE_SECONDS, shares
 
 pytestmark = pytest.mark.simulated("a real card keeps no account of each process's time")
 
 LAST_RELEASE = CHECKOUT / "target/last-release"
 
-# In points of the card's time. The caps lie much further than this from each other, and from what no cap would give.
+# In points of the card's time. It is wide, since the old limiter is as it is. A cap that did not hold, or did not
+# change, would be out by 20 or more.
 MARGIN = 10
-SETTLE_SECONDS = 2
-MEAN_SECONDS = 5
 
 
 @pytest.fixture
@@ -117,19 +117,9 @@ def limits(machine, tenant):
 
 def assert_shares(machine, *expected):
     """Each pair is a tenant, and its mean share of the card in percent."""
-    pids = [tenant.workload.host_pid(tenant.workload.do("status")["pid"]) for tenant, _ in expected]
-
-    def reading():
-        (card,) = machine.account()["cards"]
-        busy = {process["host_pid"]: process["busy_ns"] for process in card["processes"]}
-        return card["monotonic_ns"], [busy[pid] for pid in pids]
-
     time.sleep(SETTLE_SECONDS)
-    began, before = reading()
-    time.sleep(MEAN_SECONDS)
-    ended, after = reading()
-    shares = [100 * (late - early) / (ended - began) for early, late in zip(before, after, strict=True)]
-    assert shares == pytest.approx([share for _, share in expected], abs=MARGIN)
+    seen = shares(machine, [tenant.workload for tenant, _ in expected])
+    assert seen == pytest.approx([share for _, share in expected], abs=MARGIN)
 
 
 @pytest.mark.parametrize("way", WAYS)
