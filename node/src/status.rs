@@ -88,6 +88,8 @@ pub struct ProcessStatus {
     pub memory_used_bytes: Bytes,
     /// In the order of the slice's `gpus`.
     pub memory_used_bytes_by_gpu: Vec<Bytes>,
+    #[serde(skip)]
+    pub has_imported: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -212,6 +214,7 @@ impl<'a> Observer<'a> {
                 name: pair.map(|pair| pair.name.clone()),
                 memory_used_bytes: by_gpu.iter().copied().sum(),
                 memory_used_bytes_by_gpu: by_gpu,
+                has_imported: process.has_imported,
             }
         };
         let mut processes: Vec<ProcessStatus> = usage.processes.iter().map(status).collect();

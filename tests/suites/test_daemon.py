@@ -123,15 +123,17 @@ def test_it_ends_when_its_state_folder_is_gone(machine):
 
 
 @simulated
-def test_an_operators_serve_counts_unless_its_guard_is_off_or_blind(machine):
+def test_a_slice_stays_guarded_when_a_serve_that_was_started_by_hand_ends(machine):
     operators = Daemon(machine)
-    start(machine).end()
     tenant = start(machine)
-    assert machine.daemons() == {}
-    tenant.end()
     operators.process.terminate()
     operators.process.wait(TIMEOUT)
 
+    assert is_killed_for_passing_its_limit(tenant)
+
+
+@simulated
+def test_an_operators_serve_does_not_count_if_its_guard_is_off_or_blind(machine):
     Daemon(machine, "--guard", "off")
     Daemon(machine, wrapper=["unshare", "--pid", "--kill-child", "--mount-proc"])
     assert is_killed_for_passing_its_limit(start(machine))

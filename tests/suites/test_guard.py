@@ -182,6 +182,19 @@ def test_an_importer_is_not_killed_for_the_managed_memory_of_a_program_outside(m
 
 
 @pytest.mark.simulated("a real driver frees a block of CUDA IPC with its maker")
+def test_an_importer_is_not_killed_by_a_guard_that_never_saw_the_blocks_maker(machine):
+    importer, maker = importer_and_maker(machine)
+    maker.end()
+    Daemon(machine)
+    time.sleep(LOOKS)
+    importer.take(64 * MiB)
+    time.sleep(2 * LOOKS)
+
+    assert {event["kind"] for event in verdicts(machine)} <= {"over_limit"}
+    carries_on(importer)
+
+
+@pytest.mark.simulated(ONCE_IS_ENOUGH)
 def test_an_importer_is_not_killed_when_the_blocks_maker_ends(machine):
     Daemon(machine)
     importer, maker = importer_and_maker(machine)

@@ -44,6 +44,11 @@ impl Account {
         Ok(())
     }
 
+    /// This process is about to take memory from outside the slice.
+    pub fn note_import(&self) -> Result<(), Refused> {
+        self.slot(&mut self.locks.lock()).map(|slot| self.slice.ledger.note_import(slot))
+    }
+
     /// Ends one hold.
     pub fn release(&self, id: ShareId) {
         let mut locks = self.locks.lock();

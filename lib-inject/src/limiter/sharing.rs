@@ -71,7 +71,10 @@ impl Call<'_> {
     }
 
     fn adopt(&mut self, share: Option<ShareId>) -> Result<Option<BlockId>, Refused> {
-        share.map(|share| self.held.blocks.adopt(&self.limiter.account, share)).transpose()
+        match share {
+            Some(share) => self.held.blocks.adopt(&self.limiter.account, share).map(Some),
+            None => self.account().note_import().map(|()| None),
+        }
     }
 
     /// Gives a block its new name, or takes back the reference that was made for it.

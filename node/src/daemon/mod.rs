@@ -54,7 +54,13 @@ pub fn error_path(config: &Config) -> PathBuf {
 
 fn start(config: &Config) -> Result<()> {
     let roles = Roles::open(config)?;
-    if is_at_work(&roles)? || (systemd::start(config) && wait(UNIT_WITHIN, || is_at_work(&roles))?) {
+    if is_at_work(&roles)? {
+        // Nothing restarts a `serve` that was started by hand, so a detached one stands by.
+        let is_kept_up =
+            roles.holder(Role::Supervisor)?.is_some() || roles.holder(Role::Guard)?.is_some_and(systemd::runs);
+        return if is_kept_up { Ok(()) } else { detach(config) };
+    }
+    if systemd::start(config) && wait(UNIT_WITHIN, || is_at_work(&roles))? {
         return Ok(());
     }
     let _ = fs::remove_file(error_path(config));

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use crate::config::{Config, DEFAULT_PATH, PATH_VARIABLE};
+use crate::units::HostPid;
 use crate::{runtime, system};
 
 const UNIT: &str = "gpuslice.service";
@@ -21,6 +22,12 @@ pub fn start(config: &Config) -> bool {
         && units_config().is_some_and(|its| real(&its.state_dir) == real(&config.state_dir))
         // At boot the engine's own job may come first in systemd's queue.
         && systemctl(&["start", "--no-block", UNIT]).is_some()
+}
+
+/// Whether the process is the unit's.
+pub fn runs(pid: HostPid) -> bool {
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    cgroups.lines().any(|line| line.rsplit('/').next() == Some(UNIT))
 }
 
 fn units_config() -> Option<Config> {

@@ -1,6 +1,6 @@
 //! Puts together what the driver, the records, the ledgers and earlier looks say of one card.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::history::{Allowed, Imports, Limit};
 use super::owners::Owners;
@@ -92,11 +92,14 @@ impl Watch {
         let slots =
             status.processes.iter().map(|process| (process.host_pid, process.memory_used_bytes_by_gpu[position]));
         let slots: HashMap<Option<HostPid>, Bytes> = slots.collect();
+        let importers = status.processes.iter().filter(|process| process.has_imported);
+        let importers: HashSet<HostPid> = importers.filter_map(|process| process.host_pid).collect();
         // A process may have a slot that could not be read, or not be matched with it. Then the card's total decides.
         let unmatched = (status.ledger_damaged || slots.contains_key(&None)).then_some(Bytes(0));
         let process = |&(pid, seen)| {
             let charged = slots.get(&Some(pid)).copied().or(unmatched);
-            Listed { pid, seen, charged, imported: self.imports.of(pid) }
+            let uncharged = if importers.contains(&pid) { seen - charged.unwrap_or_default() } else { Bytes(0) };
+            Listed { pid, seen, charged, imported: self.imports.of(pid).max(uncharged) }
         };
         SliceOnCard {
             limit: present.limit.now,

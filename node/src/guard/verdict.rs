@@ -20,7 +20,7 @@ pub struct Listed {
     pub seen: Bytes,
     /// The ledger's figure. `None` if the ledger does not know the process, which has then gone round the limiter.
     pub charged: Option<Bytes>,
-    /// The part of `seen` that earlier looks did not see it allocate.
+    /// The part of `seen` that it may have imported: by its limiter's word, or since no look saw it allocated.
     pub imported: Bytes,
 }
 

@@ -38,6 +38,8 @@ pub const SLOT_PID: usize = 1;
 pub const SLOT_PID_NAMESPACE: usize = 2;
 /// A robust futex in the low half: a thread's ID for as long as that thread lives.
 pub const SLOT_BEACON: usize = 3;
+/// The slot's epoch, once its process has imported memory from outside the slice.
+pub const SLOT_IMPORTED: usize = 4;
 pub const SLOT_BYTES: usize = 8;
 pub const SLOT_CONTEXTS: usize = SLOT_BYTES + MAX_GPUS;
 

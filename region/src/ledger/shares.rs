@@ -43,6 +43,12 @@ impl<W: Words> Ledger<W> {
         self.clear_unless(layout::share(id.0) + layout::SHARE_BYTES, lives);
     }
 
+    /// The slot's process is taking memory that is no share of this slice, and so is not charged. The guard must know.
+    pub fn note_import(&self, slot: SlotId) {
+        let start = layout::slot(slot.0);
+        self.0.store(start + layout::SLOT_IMPORTED, self.0.load(start + layout::SLOT_EPOCH));
+    }
+
     /// The slot's process has locked the share.
     pub fn note_holder(&self, id: ShareId, holder: Holder, slot: SlotId) {
         self.0.store(layout::share(id.0) + layout::SHARE_HOLDERS.start + holder as usize, self.owner_word(slot));

@@ -48,6 +48,8 @@ pub struct ProcessUsage {
     /// The inode of that namespace, or zero if the process has no `/proc`.
     pub pid_namespace: u64,
     pub used_bytes: [u64; MAX_GPUS],
+    /// It may hold memory that was made outside the slice.
+    pub has_imported: bool,
 }
 
 /// Copies the figures of what still lives. `None` if the file is not a ledger of this version.
@@ -72,6 +74,7 @@ pub fn read(source: &impl Source) -> Option<Usage> {
             pid,
             pid_namespace: word_at(slot, layout::SLOT_PID_NAMESPACE),
             used_bytes: core::array::from_fn(|gpu| word_at(slot, layout::SLOT_BYTES + gpu) & AMOUNT),
+            has_imported: word_at(slot, layout::SLOT_IMPORTED) == word_at(slot, layout::SLOT_EPOCH).max(1),
         };
         processes.insert(owner_word(index, word_at(slot, layout::SLOT_EPOCH)), process);
     }

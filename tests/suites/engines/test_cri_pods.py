@@ -2,6 +2,9 @@
 
 import json
 
+import grpc
+import pytest
+
 from harness import OUT_OF_MEMORY, GiB, eventually
 from harness.engines import Container
 from harness.engines.checks import ANNOTATION, LIMIT, PROBE, assert_limited, replies
@@ -50,3 +53,9 @@ def test_a_variable_in_a_pod_adds_no_gpu_and_raises_no_limit(cri):
     assert total(cri, cri.pod(ANNOTATION).start(Container(env=greedy))) == LIMIT
     nodes = cri.run(Container(env=greedy), "ls", "/dev").stdout
     assert "null" in nodes and "nvidia" not in nodes
+
+
+@pytest.mark.parametrize("slip", ["gpuslice.io/compute", "gpuslice.dev.compute"])
+def test_an_annotation_that_is_nearly_ours_reaches_the_shim_and_is_refused(cri, slip):
+    with pytest.raises(grpc.RpcError, match=r"gpuslice\.dev/compute"):
+        cri.pod({**ANNOTATION, slip: "25"})

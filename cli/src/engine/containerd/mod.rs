@@ -15,9 +15,13 @@ use super::{Editor, Files, HANDLER, Plan, Setup, toml};
 
 const RUNC_SHIM: &str = "io.containerd.runc.v2";
 const OURS: &str = "gpuslice.dev/*";
-/// CRI drops every annotation that the handler does not list. The three after ours are KAI's request.
+/// CRI drops every annotation that the handler does not list. Names that are nearly ours must reach the shim to be
+/// refused, and the last three are KAI's request.
 const ANNOTATIONS: [(&str, &[&str]); 2] = [
-    ("pod_annotations", &[OURS, "gpu-fraction", "gpu-memory", "gpu-fraction-container-name"]),
+    (
+        "pod_annotations",
+        &[OURS, "gpuslice*/*", "gpuslice*", "gpu-fraction", "gpu-memory", "gpu-fraction-container-name"],
+    ),
     ("container_annotations", &[OURS]),
 ];
 
