@@ -48,7 +48,9 @@ impl<'a> Runtimes<'a> {
     }
 
     pub fn for_any_verb(&self) -> Result<PathBuf> {
-        self.for_create().or_else(|error| default().ok_or(error))
+        let usual = self.for_create();
+        let mut usable = usual.iter().chain(&self.noted).filter(|runtime| runtime::is_executable(runtime));
+        usable.next().cloned().or_else(default).map_or(usual.clone(), Ok)
     }
 
     /// Where the runtime has been changed, each is asked whether it knows the container.
@@ -106,7 +108,7 @@ fn read_list(root: &Path) -> Option<Vec<PathBuf>> {
     let (mut bytes, mut runtimes) = (Vec::new(), Vec::new());
     file.read_to_end(&mut bytes).ok()?;
     for path in bytes.rsplit(|&byte| byte == b'\n').map(|line| PathBuf::from(OsStr::from_bytes(line))) {
-        if path.is_absolute() && !runtimes.contains(&path) && runtime::is_executable(&path) {
+        if path.is_absolute() && !runtimes.contains(&path) {
             runtimes.push(path);
         }
     }

@@ -106,3 +106,14 @@ def test_a_list_of_runtimes_that_another_user_could_write_is_not_followed(machin
     shutil.chown(f"{bundle.runc_root}.gpuslice", 1000)
 
     assert bundle.call("kill", bundle.id, check=False).stdout == ""
+
+
+def test_a_runtime_that_has_gone_missing_is_not_replaced_by_the_default_that_made_older_containers(machine):
+    machine.bundle().start()
+    machine.configure(runtime=(sandbox := oci.script(machine.folder / "sandbox", f'exec {shutil.which("runc")} "$@"')))
+    machine.bundle().start()
+    sandbox.unlink()
+
+    result = machine.bundle().run("/bin/workload", "status", check=False)
+
+    assert not result.stdout and str(sandbox) in result.stderr

@@ -123,6 +123,20 @@ def test_it_ends_when_its_state_folder_is_gone(machine):
 
 
 @simulated
+def test_a_slice_stays_guarded_when_the_supervisor_dies_under_a_faulty_config(machine):
+    tenant, text = start(machine), machine.config.read_text()
+    supervisor = roles(machine)["supervise"]
+    machine.config.write_text(f"[placement\n{text}")
+    os.kill(supervisor, signal.SIGKILL)
+    time.sleep(2)
+
+    machine.config.write_text(text)
+
+    assert roles(machine)["supervise"] != supervisor
+    assert is_killed_for_passing_its_limit(tenant)
+
+
+@simulated
 def test_a_slice_stays_guarded_when_a_serve_that_was_started_by_hand_ends(machine):
     operators = Daemon(machine)
     tenant = start(machine)

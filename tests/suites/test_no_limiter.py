@@ -21,7 +21,8 @@ int main() {
 
 
 def has_nvml_and_no_cuda(workload):
-    return bool(workload.do("nvml")["cards"]) and workload.attempt("context", 0)["error"] == UNKNOWN
+    # In this order: once the real NVML has started behind the limiter, so does libcuda, and it is then limited.
+    return workload.attempt("context", 0)["error"] == UNKNOWN and bool(workload.do("nvml")["cards"])
 
 
 def test_under_run_a_program_that_misses_the_limiter_gets_no_cuda_and_its_sibling_does(machine):

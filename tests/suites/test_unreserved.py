@@ -144,6 +144,41 @@ def test_it_is_not_given_what_a_shrunk_slice_still_holds(one_card):
 
 
 @simulated
+def test_nor_is_a_container_that_joins_its_pods_slice_after_the_shrink(one_card):
+    shrunk = one_card.run(memory="8Gi").with_context()
+    one_card.pod_container("team/web/first", compute=25).start()
+    shrunk.take(7 * GiB)
+    one_card.gpuslice("update", shrunk.id, "--memory", "1Gi")
+
+    joined = one_card.pod_container("team/web/second", compute=25).start().with_context()
+
+    assert total(joined) < 9 * GiB
+
+
+@simulated
+def test_what_a_slice_holds_above_its_first_limit_is_not_given_away_by_a_later_update(one_card):
+    holder = one_card.run(compute=50).with_context()
+    holder.take(9 * GiB)
+    capped = one_card.run(compute=25).with_context()
+    one_card.gpuslice("update", holder.id, "--memory", "2Gi")
+
+    one_card.gpuslice("update", capped.id, "--compute", 30)
+
+    assert total(capped) < 7 * GiB
+
+
+@simulated
+def test_what_a_shrunk_slice_holds_counts_once_when_it_grows_back(one_card):
+    neighbour, capped = one_card.run(memory="10Gi").with_context(), one_card.run(compute=25).with_context()
+    neighbour.take(9 * GiB)
+
+    for memory in ("2Gi", "10Gi"):
+        one_card.gpuslice("update", neighbour.id, "--memory", memory)
+
+    assert total(capped) > 6 * GiB - 64 * MiB
+
+
+@simulated
 def test_headroom_stays_free_and_overcommit_leaves_more_unreserved(one_card):
     one_card.configure(placement={"headroom": "4Gi", "overcommit": 1.5})
     capped = one_card.run(compute=25).with_context()

@@ -50,7 +50,8 @@ pub fn supervise(config: &Config) -> Result<()> {
 pub fn serve(config: &Config, supervisor: u32) -> Result<()> {
     let program = this_program()?;
     super::run(config.clone(), None, || {
-        if parent_id() == supervisor {
+        // A new supervisor would end at once on a faulty config, and take the guard with it.
+        if parent_id() == supervisor || Config::load().is_err() {
             return Ok(());
         }
         Err(Command::new(&program).args(["serve", "--supervise"]).exec()).context("cannot replace the supervisor")

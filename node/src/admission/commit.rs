@@ -26,6 +26,14 @@ const SMALLEST_CHANGE: Bytes = Bytes::mib(32);
 /// The survey, with what slices without `memory` hold now in place of what they held when it was taken.
 pub fn with_ledgers(transaction: &Transaction, survey: &Survey) -> Survey {
     let (mut now, mut outside) = (survey.clone(), unmanaged(survey));
+    if survey.taken < crate::slice::last_shrink(transaction.slices()) {
+        // The survey lacks what a slice keeps above its new limit. These records have it, and must not lose it.
+        let parts = transaction.slices().iter().flat_map(|slice| slice.gpus.iter().zip(&slice.capacities));
+        for (gpu, capacity) in parts.filter(|(gpu, _)| gpu.memory.is_none()) {
+            let bytes = outside.entry(gpu.uuid).or_default();
+            *bytes = capacity.unmanaged.max(*bytes);
+        }
+    }
     now.borrowed = borrowed(transaction);
     now.borrowed.iter().for_each(|(&card, &bytes)| add(&mut outside, card, bytes));
     now.outside = outside;
@@ -89,7 +97,7 @@ fn save_and_check(transaction: &mut Transaction, survey: &Survey, before: &[Slic
 
     let mut unmanaged = unmanaged(survey);
     if !neighbours.is_empty() {
-        add_what_shrunk_slices_keep(&mut unmanaged, transaction.store, before, slices);
+        follow_changed_limits(&mut unmanaged, transaction.store, before, slices);
     }
     // The neighbours are saved too, so that it is an error if one's policy cannot be published.
     for slice in slices.iter().chain(&neighbours) {
@@ -150,15 +158,20 @@ fn can_publish(store: Store, slice: &Slice) -> bool {
     slice.tenants().all(|member| member.attached.is_none() || open(store.policy_path(slice, member)).is_ok())
 }
 
-/// A slice keeps what it holds above a lowered limit, and no survey has shown that yet.
-fn add_what_shrunk_slices_keep(unmanaged: &mut ByCard, store: Store, before: &[Slice], after: &[Slice]) {
+/// What a slice holds above its limit is unmanaged, and no survey has shown it under the new limit yet.
+fn follow_changed_limits(unmanaged: &mut ByCard, store: Store, before: &[Slice], after: &[Slice]) {
     let ledgers = ledger::Reader::new(store);
     for old in before {
         let Some(new) = after.iter().find(|new| new.key == old.key) else { continue };
         for (gpu, used) in old.gpus.iter().zip(ledgers.usage(old).unwrap_or_default().gpus) {
             let Some(limit) = new.on(gpu.uuid).and_then(|gpu| gpu.memory) else { continue };
             let used = Bytes(used.used_bytes);
-            add(unmanaged, gpu.uuid, gpu.memory.map_or(used, |earlier| earlier.min(used)) - limit);
+            let (kept, reserved_again) = match gpu.memory {
+                Some(earlier) => (earlier.min(used) - limit, limit.min(used) - earlier),
+                None => (used - limit, Bytes(0)),
+            };
+            let sum = unmanaged.entry(gpu.uuid).or_default();
+            *sum = *sum + kept - reserved_again;
         }
     }
 }

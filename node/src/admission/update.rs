@@ -58,7 +58,7 @@ fn apply(
 ) -> Result<Updated> {
     let config = transaction.store.config;
     let before = state::find(transaction.slices(), name)?.clone();
-    let survey = &commit::with_ledgers(transaction, &with_later_shrinks(transaction.slices(), survey));
+    let survey = &commit::with_ledgers(transaction, survey);
     let host = Host::new(config, &survey.inventory, &survey.outside, transaction.slices())
         .with_queue(&queue::awaited_before(transaction, arrived)?);
     let used = state::ledger::Reader::new(transaction.store).usage(&before).unwrap_or_default();
@@ -72,20 +72,6 @@ fn apply(
         log!(Info, "changed {}: {}", after.id, after.summary());
     }
     Ok(Updated { before, after })
-}
-
-/// A survey from before a shrink lacks what that slice keeps above its limit. The records of slices with no memory
-/// limit have it, and must not lose it to this change.
-fn with_later_shrinks(slices: &[Slice], survey: &Survey) -> Survey {
-    let mut survey = survey.clone();
-    if survey.taken < slice::last_shrink(slices) {
-        let parts = slices.iter().flat_map(|slice| slice.gpus.iter().zip(&slice.capacities));
-        for (gpu, capacity) in parts.filter(|(gpu, _)| gpu.memory.is_none()) {
-            let recorded = capacity.unmanaged + survey.borrowed.get(&gpu.uuid).copied().unwrap_or_default();
-            survey.outside.insert(gpu.uuid, survey.outside_on(gpu.uuid).max(recorded));
-        }
-    }
-    survey
 }
 
 fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: &[Bytes]) -> Result<Slice> {
@@ -115,7 +101,7 @@ fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: 
                 "no room for {growth} more ({free}); ask for less, or shrink another slice"
             )));
         }
-        if part.memory.unwrap_or_default() < limit {
+        if part.memory.unwrap_or_default() < limit || (gpu.memory.is_none() && part.memory.is_some()) {
             after.shrunk = Some(Moment::now());
         }
         *gpu = part;
