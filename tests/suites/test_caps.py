@@ -25,6 +25,10 @@ def held_back(machine, name):
     return machine.slice(name)["gpus"][0]["held_back_seconds"]
 
 
+def pid_of(machine, tenant):
+    return machine.slice(tenant.id)["processes"][0]["host_pid"]
+
+
 def job(ms):
     return shlex.join([str(WORKLOAD), "context 0", f"launch {MILLISECOND} {ms}", "sync"])
 
@@ -147,7 +151,7 @@ def test_a_cap_beside_a_busy_tenant_with_none_is_reached_and_not_passed(machine)
 
 def stopped_while_open(machine, tenant):
     """Stops the tenant at a moment when its gate is open."""
-    (process,) = card(machine)["processes"]
+    (process,) = (each for each in card(machine)["processes"] if each["host_pid"] == pid_of(machine, tenant))
 
     def is_caught_open():
         os.kill(process["host_pid"], signal.SIGCONT)
@@ -171,6 +175,43 @@ def test_a_pause_with_the_card_idle_leaves_no_debt(machine):
     os.kill(pid, signal.SIGCONT)
 
     assert card_busy(machine, 2) > 2
+
+
+@simulated
+def test_a_pause_beside_a_busy_neighbour_leaves_no_debt_where_the_samples_name_nobody(new_machine):
+    machine = new_machine("--cards", "16Gi", "--foreign-samples")
+    start(machine).busy()
+    tenant = start(machine, compute=10)
+    tenant.send("work", "kernels", MILLISECOND, 1, now() + 1000 * SECOND)
+    time.sleep(SETTLE_SECONDS)
+    pid = stopped_while_open(machine, tenant)
+    time.sleep(4)
+
+    os.kill(pid, signal.SIGCONT)
+
+    assert shares(machine, [tenant], 2)[0] > 1
+
+
+@simulated
+def test_on_older_channels_an_idle_context_does_not_keep_a_light_tenant_gated(new_machine):
+    machine = new_machine("--cards", "16Gi", "--foreign-samples", "--turing")
+    start(machine).busy()
+    tenant = start(machine, compute=25)
+    tenant.spawn().with_context()
+    tenant.do("requests", MILLISECOND, 50 * MILLISECOND, now() + 8 * SECOND)
+    before = held_back(machine, tenant.id)
+
+    tenant.do("requests", MILLISECOND, 50 * MILLISECOND, now() + 3 * SECOND)
+
+    assert held_back(machine, tenant.id) == before
+
+
+@simulated
+def test_a_process_that_closes_the_drivers_descriptors_is_not_ended(machine):
+    tenant = start(machine, compute=50).busy()
+    tenant.do("close-all")
+    time.sleep(2 * SETTLE_SECONDS)
+    tenant.do("status")
 
 
 @simulated

@@ -71,3 +71,21 @@ def test_it_holds_however_libcuda_was_linked(machine, linking):
     build(bundle.rootfs / "bin/program", CUDA + main + RAW_CALLS.rpartition("int ioctl")[0], "-rdynamic")
 
     assert bundle.run("program").stdout == "0 1"
+
+
+def test_a_wrapper_of_ioctl_that_passes_calls_on_keeps_seeing_them(machine):
+    tracer = """#define _GNU_SOURCE
+    #include <dlfcn.h>
+    #include <unistd.h>
+    int ioctl(int fd, unsigned long request, void *argument) {
+        if ((request >> 8 & 0xff) == 'F' && (request & 0xff) == 0x2b) write(2, "a", 1);
+        return ((int (*)(int, unsigned long, void *))dlsym(RTLD_NEXT, "ioctl"))(fd, request, argument);
+    }"""
+    bundle = machine.bundle(memory="1Gi")
+    build(bundle.rootfs / "tracer.so", tracer, "-shared", "-fPIC", "-ldl")
+    build(bundle.rootfs / "bin/program", CUDA + TAKES, "-ldl")
+    bundle.spec["process"]["env"].append("LD_PRELOAD=/tracer.so")
+
+    result = bundle.run("program")
+
+    assert result.stdout == f"{OUT_OF_MEMORY} {UNKNOWN}" and "a" * 10 in result.stderr

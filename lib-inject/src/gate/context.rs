@@ -3,7 +3,9 @@
 use alloc::vec::Vec;
 
 use gpuslice_region::DEFAULT_TIME_SLICE_US;
+use syscalls::Errno;
 
+use crate::account::Account;
 use crate::driver::{Failure, Link, Name, abi};
 
 /// How long a context may take to be set up if the program never says that it is.
@@ -44,8 +46,6 @@ pub struct Context {
     pub group: Name,
     pub place: Place,
     pub channels: Vec<u32>,
-    /// Its channels are known to show work that they have not begun. NVIDIA's headers do not promise that.
-    pub shows_pending_work: bool,
     /// The gate leaves it alone before this monotonic time: opening would start channels that are not set up.
     pub ready_at: u64,
     pub state: Channels,
@@ -57,9 +57,9 @@ pub struct Context {
 
 impl Context {
     pub fn new(group: Name, place: Place, now: u64) -> Self {
-        let (channels, shows_pending_work, forced_open_at, time_slice) = Default::default();
+        let (channels, forced_open_at, time_slice) = Default::default();
         let (ready_at, state) = (now + SETUP_NS, Channels::Open);
-        Self { group, place, channels, shows_pending_work, ready_at, state, forced_open_at, time_slice }
+        Self { group, place, channels, ready_at, state, forced_open_at, time_slice }
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -92,7 +92,8 @@ impl Context {
     }
 
     /// Closes the channels, and says whether any has work left. In doubt, yes.
-    pub fn wants_card(&mut self) -> bool {
+    pub fn wants_card(&mut self, account: &Account) -> bool {
+        let (ledger, gpu) = (&account.slice.ledger, self.place.gpu);
         if self.close().is_err() {
             return true;
         }
@@ -101,13 +102,15 @@ impl Context {
                 return true;
             };
             if state != 0 {
-                self.shows_pending_work |= state & abi::channel_state::PENDING != 0;
+                if state & abi::channel_state::PENDING != 0 {
+                    ledger.note_pending_work(gpu);
+                }
                 // Each question takes 0.1 ms, and this channel is likely to have work next time too.
                 self.channels.swap(0, index);
                 return true;
             }
         }
-        !self.shows_pending_work
+        !self.channels.is_empty() && !ledger.shows_pending_work(gpu)
     }
 
     pub fn set_time_slice(&mut self, us: Option<u32>) -> Result<(), Failure> {
@@ -118,11 +121,16 @@ impl Context {
         Ok(())
     }
 
-    fn set_gate(&self, at_once: usize, close: bool) -> Result<(), Failure> {
+    fn set_gate(&mut self, at_once: usize, close: bool) -> Result<(), Failure> {
         let subdevice = self.place.subdevice()?;
         let mut outcome = Ok(());
         for channels in self.channels.chunks(at_once) {
             outcome = outcome.and(self.place.link.set_gate(subdevice, channels, close));
+        }
+        // The program has closed the driver's descriptor, and with it the channels are gone.
+        if matches!(outcome, Err(Failure::Call(Errno::EBADF | Errno::ENOTTY))) {
+            self.channels.clear();
+            return Ok(());
         }
         outcome
     }

@@ -34,6 +34,8 @@ const DAMPING: f64 = 0.25;
 const FIRST_SLACK: f64 = 0.4;
 /// What a light tenant can save up, so that chance does not gate it.
 const MOST_SLACK: f64 = 1.5;
+/// For how long a process can be kept closed for work that ran while it was stopped.
+const LONGEST_REPAYMENT: f64 = 10.0;
 /// After this long with no sample, the card is taken to have been busy.
 const LONGEST_BLIND: f64 = 1.0;
 
@@ -223,10 +225,13 @@ impl Meter {
         self.decide(reading.samples.last().map_or(1.0, |sample| sample.busy));
     }
 
-    /// How much of the card's time in these samples may have been the slice's.
-    pub fn most_used(&self, samples: &[Sample]) -> f64 {
-        let ours = samples.iter().filter(|sample| sample.is_ours || !self.knows_own_samples);
-        if samples.is_empty() { 1.0 } else { ours.map(|sample| sample.busy).sum::<f64>() / samples.len() as f64 }
+    /// The share of a stall, which these samples cover, that the slice must pay for. A stopped process queues nothing
+    /// new, so a neighbour that was busy before is taken to have stayed so.
+    pub fn owed_for_stall(&self, samples: &[Sample], stall_ns: u64) -> f64 {
+        let may_be_ours = |sample: &&Sample| sample.is_ours || !(self.knows_own_samples || self.crowded_for > 0.0);
+        let used =
+            samples.iter().filter(may_be_ours).map(|sample| sample.busy).sum::<f64>() / samples.len().max(1) as f64;
+        used.min(self.cap * (1.0 + LONGEST_REPAYMENT / seconds(stall_ns)))
     }
 
     fn spend(&mut self, sample: &Sample, span: f64, setting: Setting) {

@@ -87,10 +87,13 @@ impl Gate {
         self.recount(account, place.gpu, |count| count + 1);
     }
 
-    pub fn add_channel(&self, group: Name, channel: u32, class: u32) {
+    pub fn add_channel(&self, account: &Account, group: Name, channel: u32, class: u32) {
         self.with(group, |context| {
             context.channels.push(channel);
-            context.shows_pending_work |= class == abi::CLASS_HOPPER_CHANNEL;
+            // It was seen on these. Channels of any other class must first show it.
+            if class == abi::CLASS_HOPPER_CHANNEL {
+                account.slice.ledger.note_pending_work(context.place.gpu);
+            }
         });
     }
 

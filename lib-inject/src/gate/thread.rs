@@ -77,7 +77,7 @@ impl Gate {
 
         card.catch_up(account, watcher, place, &mut ready);
         if let Some((probe, (id, span))) = card.prober.take(wall()).zip(watcher.id.zip(card.span))
-            && (probe.is_assumed || ready.iter_mut().any(|context| context.wants_card()))
+            && (probe.is_assumed || ready.iter_mut().any(|context| context.wants_card(account)))
         {
             ledger.note_wanted(id, probe.from, probe.to, |ns| span.part_of(ns));
         }
@@ -93,6 +93,10 @@ impl Gate {
         let time_slice = turn::time_slice(limits.time_slice_us, ledger.contexts(gpu), !span.is_whole());
         let (mut gated, mut timed) = (Ok(()), Ok(()));
         for context in &mut ready {
+            if plan.open && card.closed_since.is_some() && !ledger.shows_pending_work(gpu) {
+                // A light tenant has work waiting only now, so only now can its channels prove that they show it.
+                context.wants_card(account);
+            }
             gated = gated.and(if plan.open { context.open() } else { context.close() });
             timed = timed.and(context.set_time_slice(time_slice));
         }
@@ -104,7 +108,7 @@ impl Gate {
         let unsure = any(Channels::Unsure);
         let closed_since = (any(Channels::Closed) && !unsure).then_some(now);
         if core::mem::replace(&mut card.closed_since, closed_since).is_none() && closed_since.is_some() {
-            card.prober.window_ended(|| ready.iter_mut().any(|context| context.wants_card()));
+            card.prober.window_ended(|| ready.iter_mut().any(|context| context.wants_card(account)));
         }
         if !plan.open {
             card.judge_closing(account, gated);
@@ -150,7 +154,7 @@ impl Card {
         // A stopped process queues nothing new, so it owes only what the card really did.
         let now = wall();
         if let Some(stall) = self.pacer.stall(now).filter(|_| self.closed_since.is_none()) {
-            self.pacer.count(now, watcher.most_used(account, place, stall));
+            self.pacer.count(now, watcher.owed_for_stall(account, place, stall));
         }
     }
 

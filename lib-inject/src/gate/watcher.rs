@@ -67,12 +67,12 @@ impl Watcher {
         }
     }
 
-    /// The most of the card that the slice can have used in the last nanoseconds.
-    pub fn most_used(&mut self, account: &Account, place: Place, last_ns: u64) -> f64 {
+    /// The share of the last nanoseconds, in which its gate went untended, that the slice must pay for.
+    pub fn owed_for_stall(&mut self, account: &Account, place: Place, last_ns: u64) -> f64 {
         let (mut samples, _) = self.samples(account, place);
         let newest = samples.last().map_or(0, |sample| sample.time);
         samples.retain(|sample| newest - sample.time < last_ns);
-        self.meter.most_used(&samples)
+        self.meter.owed_for_stall(&samples, last_ns)
     }
 
     /// The samples, and a [`Reading`]'s members.

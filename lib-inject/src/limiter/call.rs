@@ -109,7 +109,7 @@ impl Call<'_> {
         let is_gated = parent == Some(Kind::Context);
         self.note(alloc.name(), alloc.parent, is_gated.then_some(Kind::Channel));
         if is_gated {
-            gate.add_channel(alloc.parent, alloc.handle.get(), class);
+            gate.add_channel(self.account(), alloc.parent, alloc.handle.get(), class);
         }
         Ok(())
     }

@@ -3,24 +3,29 @@
 //! The executable and `LD_PRELOAD` come before `/etc/ld.so.preload`. tcmalloc has an `mmap` there that makes the system
 //! call itself, so libcuda's managed memory would go uncharged. The rest of the program keeps what it was bound to.
 
+use core::ffi::{c_int, c_ulong, c_void};
 use core::ops::Range;
+use core::ptr::{NonNull, null_mut};
 
 use syscalls::Errno;
 
 use super::objects::{self, Object};
 use crate::sys::libc;
 
+/// The descriptor and the request of an `ioctl` that only the limiter's lets succeed.
+pub const ECHO: (c_int, c_ulong) = (-1, 0x6770);
+
 /// Has the chosen objects call the limiter.
 ///
 /// # Safety
 /// The loader has finished relocating them.
 pub unsafe fn bind(chosen: impl Fn(&Object) -> bool) -> Result<(), Errno> {
-    let mut outcome = Ok(());
+    let (mut outcome, takes_ioctl) = (Ok(()), ioctl_is_taken());
     // The walk holds the loader's lock, so no two threads change a page's protection at once.
     objects::each(|object| {
         for import in chosen(object).then(|| object.imports()).into_iter().flatten() {
             let ours = match import.name.to_bytes() {
-                b"ioctl" => super::serve_ioctl as *const (),
+                b"ioctl" if takes_ioctl => super::serve_ioctl as *const (),
                 b"mmap" => super::serve_mmap as *const (),
                 b"mmap64" => super::serve_mmap64 as *const (),
                 b"munmap" => super::serve_munmap as *const (),
@@ -35,11 +40,15 @@ pub unsafe fn bind(chosen: impl Fn(&Object) -> bool) -> Result<(), Errno> {
     outcome
 }
 
-/// Whether a library that is loaded now would get another `ioctl` than the limiter's.
+/// Whether a library that is loaded now would get an `ioctl` that never comes to the limiter's. A wrapper that passes
+/// calls on, as a tracer does, keeps its place.
 pub fn ioctl_is_taken() -> bool {
-    // SAFETY: DEFAULT is a handle.
-    let first = unsafe { libc::symbol(libc::DEFAULT, c"ioctl") };
-    first.is_some_and(|first| !own_span().contains(&first.addr().get()))
+    type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
+    // SAFETY: DEFAULT is a handle, and the symbol has that type. To anyone but the limiter, the call has a bad descriptor.
+    unsafe {
+        let Some(first) = libc::symbol(libc::DEFAULT, c"ioctl") else { return false };
+        core::mem::transmute::<NonNull<c_void>, Ioctl>(first)(ECHO.0, ECHO.1, null_mut()) != 0
+    }
 }
 
 fn own_span() -> Range<usize> {

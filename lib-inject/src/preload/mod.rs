@@ -62,6 +62,9 @@ macro_rules! export {
 
 // The C library's is variadic, but a third argument travels in the same register either way.
 export!(ioctl = fn serve_ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    if (fd, request) == binding::ECHO {
+        return 0;
+    }
     // SAFETY: the caller's promise.
     let call = unsafe { Ioctl::new(fd, request, argument) };
     returning(-1, || {
@@ -151,7 +154,7 @@ fn start_uvm(fd: Fd) -> Result<bool, Errno> {
         return Ok(false);
     };
     // SAFETY: libcuda is the caller, so it is relocated.
-    unsafe { binding::bind(|object| object.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcuda"))) }
+    unsafe { binding::bind(|object| object.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcuda.so"))) }
         .map_err(|errno| failed("mprotect", errno))?;
     UVM.store(device, Relaxed);
     Ok(true)

@@ -2,7 +2,7 @@
 
 use super::account::{Ledger, SlotId, contexts_word};
 use super::layout::{self, AMOUNT, GpuWord, MAX_METERS, METER_STATE_WORDS, MeterWord, with_amount};
-use crate::Words;
+use crate::{MAX_GPUS, Words};
 
 /// No reading or count is set further ahead than this. A time beyond it is from before the clock was set back.
 const FURTHEST_AHEAD_NS: u64 = 2_000_000_000;
@@ -37,6 +37,15 @@ impl<W: Words> Ledger<W> {
 
     pub fn contexts_made(&self) -> u64 {
         self.0.load(layout::CONTEXTS_MADE)
+    }
+
+    pub fn note_pending_work(&self, gpu: usize) {
+        self.0.update(layout::SHOWS_PENDING_WORK, |cards| cards | 1 << (gpu % MAX_GPUS));
+    }
+
+    /// NVIDIA's headers do not promise that a closed channel shows work that it has not begun.
+    pub fn shows_pending_work(&self, gpu: usize) -> bool {
+        self.0.load(layout::SHOWS_PENDING_WORK) >> (gpu % MAX_GPUS) & 1 == 1
     }
 
     /// The meter for a cap on a card. A new one has a state of zeros. `None` if all are in use.

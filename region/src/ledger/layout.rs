@@ -23,6 +23,8 @@ pub const SLOTS_TAKEN: usize = 2;
 pub const SHARES_TAKEN: usize = 3;
 /// How many contexts were ever made.
 pub const CONTEXTS_MADE: usize = 4;
+/// A bit for each card whose channels are known to show work that they have not begun.
+pub const SHOWS_PENDING_WORK: usize = 5;
 const GPUS: usize = 16;
 const GPU_WORDS: usize = 16;
 const METERS: usize = GPUS + MAX_GPUS * GPU_WORDS;
