@@ -7,14 +7,13 @@
 
 use alloc::collections::BTreeSet;
 use core::cell::{OnceCell, RefCell};
-use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::ledger::{FEW, Liveness, Share, ShareId, SlotId};
 use syscalls::Errno;
 
-use super::{Account, Locks, exports};
+use super::exports;
+use super::locks::Locks;
 use crate::slice::Slice;
-use crate::sys::libc::Task;
 use crate::sys::{self, Fd};
 
 /// Serves one sweep. The kernel shows no description its own locks, so those are known from `locks`.
@@ -28,29 +27,12 @@ pub struct Living<'a> {
     doubted: OnceCell<u64>,
 }
 
-impl Account {
-    pub(super) fn living<'a>(&'a self, locks: &'a mut Locks) -> Living<'a> {
+impl<'a> Living<'a> {
+    pub fn new(slice: &'a Slice, ledger: Result<Fd, Errno>, locks: &'a Locks) -> Self {
         let (found_locked, doubted) = Default::default();
-        Living { slice: &self.slice, ledger: self.ledger_fd(locks), locks, found_locked, doubted }
+        Self { slice, ledger, locks, found_locked, doubted }
     }
 
-    /// Lights the beacon if this process has just taken a slot in a crowd. It runs the program's allocator, so the
-    /// caller holds no lock. If no thread can be had, the slot goes by its lock.
-    pub fn tend_beacon(&'static self) {
-        if self.wants_beacon.swap(false, Relaxed) {
-            sys::libc::spawn(self);
-        }
-    }
-}
-
-impl Task for Account {
-    fn run(&self) -> ! {
-        let slot = self.locks.lock().slot;
-        sys::keep_lit(slot.and_then(|slot| self.slice.ledger.beacon(slot)))
-    }
-}
-
-impl Living<'_> {
     fn is_locked(&self, offset: u64) -> bool {
         self.ledger.and_then(|ledger| ledger.is_locked(offset, 1)).unwrap_or(true)
     }

@@ -2,21 +2,24 @@
 
 mod exports;
 mod living;
+mod locks;
 mod shares;
 
-use alloc::collections::BTreeMap;
 use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::LogLevel;
-use gpuslice_region::ledger::{Charge, FEW, MAX_SLOTS, ShareId, SlotId};
+use gpuslice_region::ledger::{Charge, FEW, MAX_SLOTS, SlotId};
 use linux_raw_sys::general::O_RDWR;
 use syscalls::Errno;
 
 use crate::log::{Size, Throttle};
 use crate::slice::Slice;
+use crate::sys::libc::Task;
 use crate::sys::{self, Fd, File, Lock, Mutex};
+use living::Living;
+use locks::Locks;
 
 /// The request is refused, and the log has been told why.
 #[derive(Debug)]
@@ -29,17 +32,6 @@ pub struct Account {
     locks: Mutex<Locks>,
     wants_beacon: AtomicBool,
     refusals: Throttle,
-}
-
-/// The locks that keep this process's entries alive.
-#[derive(Default)]
-struct Locks {
-    /// The ledger, and which file that was. Never closed: the program may have closed it and reused its number.
-    file: Option<(ManuallyDrop<File>, u64)>,
-    /// Taken at the first charge, so that a process that only looks at the card needs none.
-    slot: Option<SlotId>,
-    /// How many objects of this process refer to each share.
-    shares: BTreeMap<ShareId, usize>,
 }
 
 impl Account {
@@ -106,6 +98,18 @@ impl Account {
         Ok(())
     }
 
+    /// Lights the beacon if this process has just taken a slot in a crowd. It runs the program's allocator, so the
+    /// caller holds no lock. If no thread can be had, the slot goes by its lock.
+    pub fn tend_beacon(&'static self) {
+        if self.wants_beacon.swap(false, Relaxed) {
+            sys::libc::spawn(self);
+        }
+    }
+
+    fn living<'a>(&'a self, locks: &'a mut Locks) -> Living<'a> {
+        Living::new(&self.slice, self.ledger_fd(locks), locks)
+    }
+
     fn limit(&self, gpu: usize) -> u64 {
         self.slice.gpu(gpu).memory_limit.unwrap_or(u64::MAX)
     }
@@ -155,5 +159,12 @@ impl Account {
         let cause = errno.description().unwrap_or("failed");
         self.slice.error(format_args!("refused the GPU: cannot {what}: {cause}{cure}"));
         Refused
+    }
+}
+
+impl Task for Account {
+    fn run(&self) -> ! {
+        let slot = self.locks.lock().slot;
+        sys::keep_lit(slot.and_then(|slot| self.slice.ledger.beacon(slot)))
     }
 }

@@ -2,7 +2,8 @@
 
 use gpuslice_region::ledger::{Charge, Holder, MAX_SHARES, Share, ShareId};
 
-use super::{Account, Locks, Refused, exports};
+use super::locks::Locks;
+use super::{Account, Refused, exports};
 use crate::driver::Name;
 use crate::sys::{Fd, Lock};
 

@@ -1,18 +1,25 @@
 //! Serving one request: charge, pass it on, and note what the driver did.
 
-use core::ffi::c_int;
-
 use gpuslice_region::ledger::Charge;
 use syscalls::Errno;
 
-use super::{Held, Limiter};
 use crate::account::{Account, Refused};
-use crate::driver::{Alloc, Field, Ioctl, Link, Made, Name, Request, VideoMemory, abi};
-use crate::gate::Place;
-use crate::memory::Kind;
+use crate::driver::{Alloc, Field, Ioctl, Link, Made, Name, VideoMemory, abi};
+use crate::gate::{Gate, Place};
+use crate::memory::{Blocks, Kind, Managed, Objects};
+use crate::sys::Mutex;
+
+/// What the driver has granted this process.
+#[derive(Default)]
+pub struct Held {
+    pub objects: Objects,
+    pub blocks: Blocks,
+}
 
 pub struct Call<'a> {
-    pub limiter: &'static Limiter,
+    pub account: &'a Account,
+    pub gate: &'a Gate,
+    pub managed: &'a Mutex<Managed>,
     pub held: &'a mut Held,
     pub ioctl: &'a Ioctl<'a>,
     pub link: Link,
@@ -37,41 +44,6 @@ impl From<Refused> for Stop {
 }
 
 impl Call<'_> {
-    pub fn serve(mut self, request: Request) -> Result<c_int, Errno> {
-        let outcome = match request {
-            Request::Alloc(alloc) => self.alloc(&alloc),
-            Request::Free(name) => self.free(name),
-            Request::Duplicate { parent, handle, source } => self.duplicate(parent, handle, source),
-            Request::Share(name) => self.share(name),
-            Request::Export { fd, objects } => self.export(fd, &objects),
-            Request::Import { fd, parent, objects } => self.import(fd, parent, &objects),
-            Request::Figures { subdevice, totals, free } => self.show_slice(subdevice, |limit, room| {
-                let cut = |figure: &Field<u32>, bytes: u64| {
-                    figure.set(figure.get().min((bytes >> 10).try_into().unwrap_or(u32::MAX)))
-                };
-                totals.iter().for_each(|figure| cut(figure, limit));
-                free.iter().for_each(|figure| cut(figure, room));
-            }),
-            Request::HeapFigures { device, total, free } => self.show_slice(device, |limit, room| {
-                total.set(total.get().min(limit));
-                free.set(free.get().min(room));
-            }),
-            Request::Schedule(group) => self.send().map(|()| self.limiter.gate.scheduled(self.account(), group)),
-            Request::TimeSlice(group) => self.send().and_then(|()| self.restore_time_slice(group)),
-            Request::Other => self.send(),
-        };
-        match outcome {
-            Err(Stop::Failed(errno)) => return Err(errno),
-            Err(Stop::Refused(status)) => self.status.set(status),
-            Err(Stop::Declined) | Ok(()) => {}
-        }
-        Ok(0)
-    }
-
-    pub fn account(&self) -> &'static Account {
-        &self.limiter.account
-    }
-
     pub fn send(&self) -> Result<(), Stop> {
         self.ioctl.send(self.link.kernel).map_err(Stop::Failed)?;
         if self.status.get() == abi::OK { Ok(()) } else { Err(Stop::Declined) }
@@ -85,7 +57,7 @@ impl Call<'_> {
         }
     }
 
-    fn alloc(&mut self, alloc: &Alloc) -> Result<(), Stop> {
+    pub fn alloc(&mut self, alloc: &Alloc) -> Result<(), Stop> {
         let kind = match alloc.made {
             Made::Memory(memory) => return self.alloc_memory(alloc, memory),
             Made::Context => return self.alloc_context(alloc),
@@ -101,21 +73,21 @@ impl Call<'_> {
     }
 
     fn alloc_channel(&mut self, alloc: &Alloc, class: u32) -> Result<(), Stop> {
-        let (gate, parent) = (&self.limiter.gate, self.held.objects.kind(alloc.parent));
+        let (gate, parent) = (self.gate, self.held.objects.kind(alloc.parent));
         if parent.is_none() {
-            gate.admit_foreign_channel(self.account()).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
+            gate.admit_foreign_channel(self.account).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
         }
         self.send()?;
         let is_gated = parent == Some(Kind::Context);
         self.note(alloc.name(), alloc.parent, is_gated.then_some(Kind::Channel));
         if is_gated {
-            gate.add_channel(self.account(), alloc.parent, alloc.handle.get(), class);
+            gate.add_channel(self.account, alloc.parent, alloc.handle.get(), class);
         }
         Ok(())
     }
 
     fn alloc_memory(&mut self, alloc: &Alloc, memory: VideoMemory) -> Result<(), Stop> {
-        let (account, gpu) = (self.account(), self.own_card(alloc.parent)?);
+        let (account, gpu) = (self.account, self.own_card(alloc.parent)?);
         let charge = |bytes| Charge { gpu, bytes };
         let forecast = memory.bytes();
         account.charge(charge(forecast))?;
@@ -146,21 +118,21 @@ impl Call<'_> {
     }
 
     fn alloc_context(&mut self, alloc: &Alloc) -> Result<(), Stop> {
-        let (limiter, gpu) = (self.limiter, self.own_card(alloc.parent)?);
+        let gpu = self.own_card(alloc.parent)?;
         let place = Place { gpu, link: self.link, subdevice: self.held.objects.subdevice(alloc.parent) };
-        limiter.gate.admit(&limiter.account, place).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
-        limiter.managed.lock().extend_to(&limiter.account, gpu)?;
+        self.gate.admit(self.account, place).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))?;
+        self.managed.lock().extend_to(self.account, gpu)?;
         self.send()?;
         self.note(alloc.name(), alloc.parent, Some(Kind::Context));
-        limiter.gate.add_context(&limiter.account, alloc.name(), place);
+        self.gate.add_context(self.account, alloc.name(), place);
         Ok(())
     }
 
-    fn free(&mut self, name: Name) -> Result<(), Stop> {
+    pub fn free(&mut self, name: Name) -> Result<(), Stop> {
         // First, so that the gate never acts on a channel that is gone, and no channel is freed while it is closed.
         let doomed = self.held.objects.subtree(name);
         let gated = doomed.iter().filter(|(_, kind)| matches!(kind, Kind::Context | Kind::Channel));
-        self.limiter.gate.opened_for(self.account(), gated.map(|&(name, _)| name), || self.send())?;
+        self.gate.opened_for(self.account, gated.map(|&(name, _)| name), || self.send())?;
         self.forget(name);
         Ok(())
     }
@@ -169,22 +141,22 @@ impl Call<'_> {
         for (name, kind) in self.held.objects.subtree(name) {
             self.held.objects.remove(name);
             match kind {
-                Kind::Memory(block) => self.held.blocks.free_name(&self.limiter.account, block, name),
-                Kind::Context | Kind::Channel => self.limiter.gate.remove(self.account(), name),
+                Kind::Memory(block) => self.held.blocks.free_name(self.account, block, name),
+                Kind::Context | Kind::Channel => self.gate.remove(self.account, name),
                 Kind::Device(_) | Kind::Subdevice(_) | Kind::OtherGroup => {}
             }
         }
     }
 
     /// The program has set a context's time slice, as libcuda does once. The slice's own goes over it.
-    fn restore_time_slice(&self, group: Name) -> Result<(), Stop> {
-        self.limiter.gate.restore_time_slice(self.account(), group).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))
+    pub fn restore_time_slice(&self, group: Name) -> Result<(), Stop> {
+        self.gate.restore_time_slice(self.account, group).map_err(|Refused| Stop::Refused(abi::NO_PERMISSION))
     }
 
     /// Has `rewrite` cut the driver's figures to the slice's limit and its room.
-    fn show_slice(&mut self, object: Name, rewrite: impl FnOnce(u64, u64)) -> Result<(), Stop> {
+    pub fn show_slice(&mut self, object: Name, rewrite: impl FnOnce(u64, u64)) -> Result<(), Stop> {
         self.send()?;
-        let account = self.account();
+        let account = self.account;
         if let Some(gpu) = self.card(object)
             && let Some(limit) = account.slice.gpu(gpu).memory_limit
         {
@@ -196,11 +168,11 @@ impl Call<'_> {
 
     /// The card on which something is to be made, which must be one of the slice's.
     fn own_card(&mut self, parent: Name) -> Result<usize, Stop> {
-        if self.limiter.gate.has_failed() {
+        if self.gate.has_failed() {
             return Err(Stop::Refused(abi::NO_PERMISSION));
         }
         self.card(parent).ok_or_else(|| {
-            self.account().slice.error(format_args!("refused a GPU that is not part of this slice"));
+            self.account.slice.error(format_args!("refused a GPU that is not part of this slice"));
             Refused.into()
         })
     }
@@ -216,7 +188,7 @@ impl Call<'_> {
             // Either kind: a forked child may go on using objects that only its parent saw made.
             None => self.link.uuid(name).or_else(|_| self.link.device_uuid(name)),
         };
-        let gpu = self.limiter.account.slice.policy().gpus.iter().position(|gpu| Ok(gpu.uuid) == uuid)?;
+        let gpu = self.account.slice.policy().gpus.iter().position(|gpu| Ok(gpu.uuid) == uuid)?;
         objects.set_card(name, gpu);
         Some(gpu)
     }

@@ -1,6 +1,7 @@
 //! One process's limiter: where each of the program's calls comes in.
 
 mod call;
+mod dispatch;
 mod mappings;
 mod sharing;
 
@@ -13,11 +14,11 @@ use syscalls::Errno;
 use crate::account::Account;
 use crate::driver::{Ioctl, Kernel, Link, Made, Request, abi};
 use crate::gate::Gate;
-use crate::memory::{Blocks, Managed, Objects};
+use crate::memory::Managed;
 use crate::slice::{OpenError, Slice};
 use crate::sys::Mutex;
 use crate::sys::libc::{self, Task};
-use call::Call;
+use call::{Call, Held};
 
 pub struct Limiter {
     kernel: Kernel,
@@ -41,12 +42,6 @@ impl Drop for Serving<'_> {
     }
 }
 
-#[derive(Default)]
-struct Held {
-    objects: Objects,
-    blocks: Blocks,
-}
-
 impl Limiter {
     /// Opens the slice whose policy and ledger lie in `folder`.
     pub fn open(folder: &str, kernel: Kernel) -> Result<Self, OpenError> {
@@ -68,7 +63,9 @@ impl Limiter {
                     self.gate.start(|| libc::spawn(self));
                 }
                 let link = Link { kernel: self.kernel, fd: ioctl.fd };
-                let outcome = Call { limiter: self, held: &mut self.held.lock(), ioctl, link, status }.serve(request);
+                let Self { account, gate, managed, .. } = self;
+                let outcome =
+                    Call { account, gate, managed, held: &mut self.held.lock(), ioctl, link, status }.serve(request);
                 self.account.tend_beacon();
                 outcome
             }

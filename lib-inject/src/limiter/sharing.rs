@@ -18,7 +18,7 @@ impl Call<'_> {
                 Some(block)
             }
             Some(_) => None,
-            None => self.adopt(self.account().share_of(source))?,
+            None => self.adopt(self.account.share_of(source))?,
         };
         let outcome = self.send();
         self.settle(outcome.is_ok(), parent, handle, block);
@@ -29,7 +29,7 @@ impl Call<'_> {
         let share = self.make_shared(name)?;
         self.send()?;
         if let Some(share) = share {
-            self.account().slice.ledger.set_origin(share, name.into());
+            self.account.slice.ledger.set_origin(share, name.into());
         }
         Ok(())
     }
@@ -39,10 +39,10 @@ impl Call<'_> {
         self.send()?;
         for (&(place, _), share) in objects.iter().zip(shares) {
             // The memory is out, and cannot be followed: it stays charged for as long as this process lives.
-            if self.account().mark_export(Fd(fd.get()), place, share).is_err()
+            if self.account.mark_export(Fd(fd.get()), place, share).is_err()
                 && let Some(share) = share
             {
-                self.account().hold(share)?;
+                self.account.hold(share)?;
             }
         }
         Ok(())
@@ -53,7 +53,7 @@ impl Call<'_> {
         let mut blocks = Vec::new();
         let adopted = objects.iter().try_for_each(|&(place, handle)| {
             // The driver makes no object for an empty place, so a handle with no share may still be another object's.
-            if let Some(block) = self.adopt(self.account().exported_share(fd, place)?)? {
+            if let Some(block) = self.adopt(self.account.exported_share(fd, place)?)? {
                 blocks.push((handle, block));
             }
             Ok(())
@@ -67,13 +67,13 @@ impl Call<'_> {
 
     fn make_shared(&mut self, name: Name) -> Result<Option<ShareId>, Refused> {
         let Some(Kind::Memory(block)) = self.held.objects.kind(name) else { return Ok(None) };
-        self.held.blocks.share(&self.limiter.account, block, self.link.fd).map(Some)
+        self.held.blocks.share(self.account, block, self.link.fd).map(Some)
     }
 
     fn adopt(&mut self, share: Option<ShareId>) -> Result<Option<BlockId>, Refused> {
         match share {
-            Some(share) => self.held.blocks.adopt(&self.limiter.account, share).map(Some),
-            None => self.account().note_import().map(|()| None),
+            Some(share) => self.held.blocks.adopt(self.account, share).map(Some),
+            None => self.account.note_import().map(|()| None),
         }
     }
 
@@ -82,7 +82,7 @@ impl Call<'_> {
         if granted {
             self.note(parent.sibling(handle.get()), parent, block.map(Kind::Memory));
         } else if let Some(block) = block {
-            self.held.blocks.drop_name(&self.limiter.account, block);
+            self.held.blocks.drop_name(self.account, block);
         }
     }
 }

@@ -15,24 +15,33 @@ use crate::sys::libc;
 /// The descriptor and the request of an `ioctl` that only the limiter's lets succeed.
 pub const ECHO: (c_int, c_ulong) = (-1, 0x6770);
 
+/// The limiter's own definitions. The exported names would stand for the process's first.
+#[derive(Clone, Copy)]
+pub struct Wrappers {
+    pub ioctl: *const (),
+    pub mmap: *const (),
+    pub mmap64: *const (),
+    pub munmap: *const (),
+}
+
 /// Has the chosen objects call the limiter.
 ///
 /// # Safety
-/// The loader has finished relocating them.
-pub unsafe fn bind(chosen: impl Fn(&Object) -> bool) -> Result<(), Errno> {
+/// The loader has finished relocating them, and each wrapper has its namesake's signature.
+pub unsafe fn bind(wrappers: Wrappers, chosen: impl Fn(&Object) -> bool) -> Result<(), Errno> {
     let (mut outcome, takes_ioctl) = (Ok(()), ioctl_is_taken());
     // The walk holds the loader's lock, so no two threads change a page's protection at once.
     objects::each(|object| {
         for import in chosen(object).then(|| object.imports()).into_iter().flatten() {
             let ours = match import.name.to_bytes() {
-                b"ioctl" if takes_ioctl => super::serve_ioctl as *const (),
-                b"mmap" => super::serve_mmap as *const (),
-                b"mmap64" => super::serve_mmap64 as *const (),
-                b"munmap" => super::serve_munmap as *const (),
+                b"ioctl" if takes_ioctl => wrappers.ioctl,
+                b"mmap" => wrappers.mmap,
+                b"mmap64" => wrappers.mmap64,
+                b"munmap" => wrappers.munmap,
                 _ => continue,
             };
             if !own_span().contains(&import.target()) {
-                // SAFETY: each has its namesake's signature; the rest is the caller's promise.
+                // SAFETY: the caller's promise.
                 outcome = outcome.and(unsafe { import.bind(ours as usize) });
             }
         }

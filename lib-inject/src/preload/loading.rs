@@ -13,6 +13,8 @@ use core::ptr::{NonNull, null_mut};
 use gpuslice_region::ld_cache::{self, LIMITER_FOR_OTHER_LOADERS};
 use linux_raw_sys::general::O_RDONLY;
 
+use super::own_path::own_path;
+use super::wrappers::WRAPPERS;
 use super::{binding, next};
 use crate::sys::File;
 
@@ -71,7 +73,7 @@ unsafe extern "C" fn onward(path: *const c_char, mut flags: c_int) -> Onward {
 /// # Safety
 /// `dlopen` is the next one.
 unsafe fn load(dlopen: Dlopen, path: &CStr, flags: c_int) -> Option<NonNull<c_void>> {
-    let ignores_cache = super::own_path().is_some_and(|(_, name)| name == LIMITER_FOR_OTHER_LOADERS);
+    let ignores_cache = own_path().is_some_and(|(_, name)| name == LIMITER_FOR_OTHER_LOADERS);
     if !ignores_cache && !binding::ioctl_is_taken() {
         return None;
     }
@@ -82,7 +84,7 @@ unsafe fn load(dlopen: Dlopen, path: &CStr, flags: c_int) -> Option<NonNull<c_vo
         let handle = open(path).or_else(|| open(&in_cache(path)?))?;
         let base = handle.cast::<usize>().read();
         // Should this fail, CUDA is refused when it starts.
-        let _ = binding::bind(|object| object.base == base);
+        let _ = binding::bind(WRAPPERS, |object| object.base == base);
         Some(handle)
     }
 }

@@ -9,6 +9,7 @@ use gpuslice_region::LEDGER_FILE;
 use linux_raw_sys::general::{MS_BIND, MS_RDONLY, MS_REMOUNT};
 
 use super::next::{self, returning};
+use super::own_path::own_path;
 
 /// # Safety
 /// As for the C library's `mount`.
@@ -35,5 +36,5 @@ pub unsafe extern "C" fn mount(
 /// By its path under the sandbox's root, which is not yet the process's own.
 fn is_the_ledger(target: &CStr) -> bool {
     let folder = target.to_bytes().strip_suffix(LEDGER_FILE.as_bytes()).and_then(|path| path.strip_suffix(b"/"));
-    folder.is_some_and(|folder| super::own_path().is_some_and(|(own, _)| folder.ends_with(own.as_bytes())))
+    folder.is_some_and(|folder| own_path().is_some_and(|(own, _)| folder.ends_with(own.as_bytes())))
 }

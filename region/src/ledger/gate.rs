@@ -1,7 +1,7 @@
 //! What a slice's gates keep in the ledger: who has a context, the meters, and the time held back.
 
-use super::account::{Ledger, SlotId, contexts_word};
 use super::layout::{self, AMOUNT, GpuWord, MAX_METERS, METER_STATE_WORDS, MeterWord, with_amount};
+use super::slots::{Ledger, SlotId, contexts_word};
 use crate::{MAX_GPUS, Words};
 
 /// No reading or count is set further ahead than this. A time beyond it is from before the clock was set back.

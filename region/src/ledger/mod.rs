@@ -14,10 +14,12 @@ mod account;
 mod gate;
 mod layout;
 mod shares;
+mod slots;
 mod usage;
 
-pub use account::{Charge, FEW, Ledger, Liveness, Refusal, SlotId};
+pub use account::{Liveness, Refusal};
 pub use gate::MeterId;
 pub use layout::{MAX_SHARES, MAX_SLOTS, METER_STATE_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
 pub use shares::{Holder, Share, ShareId};
+pub use slots::{Charge, FEW, Ledger, SlotId};
 pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};

@@ -1,7 +1,7 @@
 //! The ledger's shares: charges for memory that was handed to other processes.
 
-use super::account::{Charge, Ledger, Liveness, SlotId};
 use super::layout::{self, AMOUNT, MAX_SHARES, next_owner, with_amount};
+use super::slots::{Charge, Ledger, SlotId};
 use crate::words::count;
 use crate::{MAX_GPUS, Words};
 
@@ -37,12 +37,6 @@ pub enum Holder {
 }
 
 impl<W: Words> Ledger<W> {
-    /// Clears a share if nothing refers to it any more.
-    pub fn sweep_share(&self, id: ShareId, live: &impl Liveness) {
-        let lives = || self.share(id).is_none_or(|share| live.share_lives(id, &share));
-        self.clear_unless(layout::share(id.0) + layout::SHARE_BYTES, lives);
-    }
-
     /// The slot's process is taking memory that is no share of this slice, and so is not charged. The guard must know.
     pub fn note_import(&self, slot: SlotId) {
         let start = layout::slot(slot.0);

@@ -4,9 +4,9 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::account::SlotId;
 use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS, owner_word};
 use super::shares::{ShareId, read_share};
+use super::slots::SlotId;
 use crate::MAX_GPUS;
 use crate::words::{count, word_at};
 
