@@ -5,55 +5,27 @@ use core::slice;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
+use linux_raw_sys::elf::{
+    DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Elf_Phdr, Elf_Rela, Elf_Sym, PF_W, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD,
+};
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 use syscalls::{Errno, Sysno, syscall};
 
 const PAGE: usize = 4096;
-const PT_LOAD: u32 = 1;
-const PT_DYNAMIC: u32 = 2;
-const PT_GNU_RELRO: u32 = 0x6474_e552;
-const PF_W: u32 = 2;
 const DT_PLTRELSZ: usize = 2;
-const DT_STRTAB: usize = 5;
-const DT_SYMTAB: usize = 6;
-const DT_RELA: usize = 7;
-const DT_RELASZ: usize = 8;
 const DT_SONAME: usize = 14;
 const DT_JMPREL: usize = 23;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
 /// `R_X86_64_64`, `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`: each stores a symbol's address.
 const STORES_ADDRESS: [u32; 3] = [1, 6, 7];
-const SYMBOL_BYTES: usize = 24;
 
 /// The start of `dl_phdr_info`. Only the loader makes one, and keeps the object loaded while it is borrowed.
 #[repr(C)]
 pub struct Object {
     pub base: usize,
     path: *const c_char,
-    segments: *const Segment,
+    segments: *const Elf_Phdr,
     segment_count: u16,
-}
-
-/// `Elf64_Phdr`
-#[repr(C)]
-struct Segment {
-    kind: u32,
-    flags: u32,
-    offset: usize,
-    address: usize,
-    physical_address: usize,
-    file_size: usize,
-    size: usize,
-    alignment: usize,
-}
-
-/// `Elf64_Rela`
-#[repr(C)]
-struct Relocation {
-    offset: usize,
-    kind: u32,
-    symbol: u32,
-    addend: isize,
 }
 
 /// A word that holds the address of an imported function.
@@ -88,8 +60,8 @@ impl Object {
 
     /// Where its segments start and end.
     pub fn span(&self) -> core::ops::Range<usize> {
-        let starts = self.segments(PT_LOAD).map(|segment| self.base + segment.address);
-        let ends = self.segments(PT_LOAD).map(|segment| self.base + segment.address + segment.size);
+        let starts = self.segments(PT_LOAD).map(|segment| self.base + segment.p_vaddr);
+        let ends = self.segments(PT_LOAD).map(|segment| self.base + segment.p_vaddr + segment.p_memsz);
         starts.min().unwrap_or(0)..ends.max().unwrap_or(0)
     }
 
@@ -98,27 +70,28 @@ impl Object {
         let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(self.dynamic(DT_RELACOUNT).unwrap_or(0));
         let symbols = self.table(DT_SYMTAB);
         let all = data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ));
-        all.filter(|entry| STORES_ADDRESS.contains(&entry.kind) && entry.addend == 0).filter_map(move |entry| {
-            let word = (self.base + entry.offset) as *mut usize;
-            // SAFETY: the loader has used the same symbol, which starts with its name's offset, and the same word.
+        all.filter(|entry| STORES_ADDRESS.contains(&entry.type_()) && entry.r_addend == 0).filter_map(move |entry| {
+            let word = (self.base + entry.r_offset) as *mut usize;
+            // SAFETY: the loader has used the same symbol and the same word.
             unsafe {
-                let name = self.string(*((symbols? + entry.symbol as usize * SYMBOL_BYTES) as *const u32) as usize)?;
+                let symbol = (symbols? as *const Elf_Sym).add((entry.r_info >> 32) as usize);
+                let name = self.string((*symbol).st_name as usize)?;
                 word.is_aligned().then(|| Import { name, word: AtomicUsize::from_ptr(word), object: self })
             }
         })
     }
 
-    fn segments(&self, kind: u32) -> impl Iterator<Item = &Segment> {
+    fn segments(&self, kind: u32) -> impl Iterator<Item = &Elf_Phdr> {
         // SAFETY: the loader's own list.
         let all = unsafe { slice::from_raw_parts(self.segments, self.segment_count.into()) };
-        all.iter().filter(move |segment| segment.kind == kind)
+        all.iter().filter(move |segment| segment.p_type == kind)
     }
 
     fn dynamic(&self, tag: usize) -> Option<usize> {
         let segment = self.segments(PT_DYNAMIC).next()?;
         // SAFETY: a loaded segment, made of tags and their values.
         let entries: &[[usize; 2]] =
-            unsafe { slice::from_raw_parts((self.base + segment.address) as _, segment.size / 16) };
+            unsafe { slice::from_raw_parts((self.base + segment.p_vaddr) as _, segment.p_memsz / 16) };
         entries.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1])
     }
 
@@ -133,10 +106,10 @@ impl Object {
         Some(unsafe { CStr::from_ptr((self.table(DT_STRTAB)? + offset) as *const c_char) })
     }
 
-    fn relocations(&self, table: usize, size: usize) -> &[Relocation] {
+    fn relocations(&self, table: usize, size: usize) -> &[Elf_Rela] {
         let Some((table, size)) = self.table(table).zip(self.dynamic(size)) else { return &[] };
         // SAFETY: the loader has walked the same table.
-        unsafe { slice::from_raw_parts(table as *const Relocation, size / size_of::<Relocation>()) }
+        unsafe { slice::from_raw_parts(table as *const Elf_Rela, size / size_of::<Elf_Rela>()) }
     }
 }
 
@@ -149,8 +122,8 @@ impl Import<'_> {
     /// `function` can stand for the import, and the loader has finished relocating the object.
     pub unsafe fn bind(&self, function: usize) -> Result<(), Errno> {
         let (base, word) = (self.object.base, self.word.as_ptr() as usize);
-        let ends = |segment: &Segment| (base + segment.address, base + segment.address + segment.size);
-        let mut writable = self.object.segments(PT_LOAD).filter(|segment| segment.flags & PF_W != 0).map(ends);
+        let ends = |segment: &Elf_Phdr| (base + segment.p_vaddr, base + segment.p_vaddr + segment.p_memsz);
+        let mut writable = self.object.segments(PT_LOAD).filter(|segment| segment.p_flags & PF_W != 0).map(ends);
         if !writable.any(|(start, end)| (start..end).contains(&word)) {
             return Err(Errno::EACCES);
         }

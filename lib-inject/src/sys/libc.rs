@@ -8,6 +8,8 @@ use core::ptr::{NonNull, null, null_mut};
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
+use linux_raw_sys::prctl::PR_SET_NAME;
+
 use super::with_signals_blocked;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
@@ -59,7 +61,7 @@ pub fn spawn<T: Task>(task: &'static T) -> bool {
     extern "C" fn start<T: Task>(task: *mut c_void) -> *mut c_void {
         // SAFETY: PR_SET_NAME reads a C string; `task` is the reference that `spawn` was given.
         unsafe {
-            let _ = syscalls::syscall!(syscalls::Sysno::prctl, 15, c"gpuslice".as_ptr());
+            let _ = syscalls::syscall!(syscalls::Sysno::prctl, PR_SET_NAME, c"gpuslice".as_ptr());
             (*task.cast::<T>()).run()
         }
     }
