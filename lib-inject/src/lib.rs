@@ -28,11 +28,11 @@ mod memory;
 #[cfg(all(feature = "preload", not(test)))]
 #[allow(unsafe_code)]
 mod preload;
-mod slice;
+mod region;
 #[allow(unsafe_code)]
 mod sys;
 
 pub use driver::{Ioctl, Kernel};
 pub use limiter::Limiter;
-pub use slice::OpenError;
+pub use region::OpenError;
 pub use syscalls::Errno;

@@ -17,8 +17,8 @@ pub const NATIVE: u32 = if cfg!(target_arch = "aarch64") { 0x0a03 } else { 0x030
 /// Marks a variant under `glibc-hwcaps`, whose name is in a section that is not kept. The plain library remains.
 const HWCAPS_VARIANT: u64 = 1 << 62;
 /// Bounds on what a crafted cache can make us hold. Real ones have a few thousand entries.
-const MOST_ENTRIES: usize = 32_768;
-const LONGEST_STRING: usize = 1024;
+const MAX_ENTRIES: usize = 32_768;
+const MAX_STRING: usize = 1024;
 
 pub struct Entry<'a> {
     pub name: &'a str,
@@ -36,13 +36,13 @@ pub fn entries(file: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     let cache = file.get(start..).filter(|cache| cache.starts_with(MAGIC)).unwrap_or_default();
     let string = move |offset: u32| {
         let rest = cache.get(offset as usize..)?;
-        CStr::from_bytes_until_nul(&rest[..rest.len().min(LONGEST_STRING)]).ok()?.to_str().ok()
+        CStr::from_bytes_until_nul(&rest[..rest.len().min(MAX_STRING)]).ok()?.to_str().ok()
     };
     let entry = move |bytes: &[u8]| {
         let hwcap = u64::from_le_bytes(*bytes.last_chunk()?);
         Some(Entry { flags: word(bytes, 0)?, name: string(word(bytes, 4)?)?, path: string(word(bytes, 8)?)?, hwcap })
     };
-    let count = (word(cache, MAGIC.len()).unwrap_or(0) as usize).min(MOST_ENTRIES);
+    let count = (word(cache, MAGIC.len()).unwrap_or(0) as usize).min(MAX_ENTRIES);
     let table = cache.get(HEADER_BYTES..).unwrap_or_default().chunks_exact(ENTRY_BYTES).take(count);
     table.filter_map(entry).filter(|entry| entry.hwcap & HWCAPS_VARIANT == 0)
 }

@@ -10,9 +10,9 @@ pub const DEFAULT_TIME_SLICE_US: u32 = 2048;
 /// The lightest slice's turn when weights differ. A switch costs about 0.2 ms, so short turns waste the card.
 const LIGHTEST_US: u64 = 4000;
 /// The longest turn, which bounds how long any neighbour waits for one slice.
-const LONGEST_US: u64 = 50_000;
+const MAX_US: u64 = 50_000;
 /// The shortest turn in which a context still gets work done.
-const SHORTEST_US: u64 = 250;
+const MIN_US: u64 = 250;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
@@ -47,13 +47,13 @@ pub fn time_slices(slices: &[Claimant]) -> Vec<Option<u32>> {
         // The turn of the heaviest slice of this priority. A high slice waits for one turn of each busy neighbour,
         // so beside it the others get short ones, and its own is long enough to finish a request.
         let longest = match slice.priority {
-            Priority::High if mixed => LONGEST_US,
-            Priority::Normal if top == Priority::High => 4 * SHORTEST_US,
-            Priority::Low if mixed => SHORTEST_US,
+            Priority::High if mixed => MAX_US,
+            Priority::Normal if top == Priority::High => 4 * MIN_US,
+            Priority::Low if mixed => MIN_US,
             _ if lightest == heaviest => DEFAULT_TIME_SLICE_US.into(),
-            _ => (LIGHTEST_US * heaviest / lightest).min(LONGEST_US),
+            _ => (LIGHTEST_US * heaviest / lightest).min(MAX_US),
         };
-        u32::try_from((longest * u64::from(slice.weight) / heaviest).max(SHORTEST_US)).ok()
+        u32::try_from((longest * u64::from(slice.weight) / heaviest).max(MIN_US)).ok()
     };
     slices.iter().map(turn).collect()
 }

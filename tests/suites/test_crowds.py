@@ -1,4 +1,4 @@
-"""Past a slice's sixteenth process, each has a beacon that stands in for its lock. The account must not change."""
+"""Past a slice's sixteenth process, a robust futex stands in for each one's lock. The account must not change."""
 
 import ctypes
 import errno
@@ -12,7 +12,7 @@ import pytest
 
 from harness import GiB, MiB, eventually
 
-FIRST_WITH_A_BEACON = 16
+FIRST_WITH_A_FUTEX = 16
 THREAD_ID = (1 << 30) - 1
 LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -24,12 +24,12 @@ def join(parent, size=2 * MiB):
     return process
 
 
-def beacon_offset(slot):
+def futex_offset(slot):
     return 8 * (512 + 40 * slot + 3)
 
 
-def is_lit(ledger, slot):
-    return struct.unpack_from("<Q", ledger, beacon_offset(slot))[0] & THREAD_ID != 0
+def is_alive(ledger, slot):
+    return struct.unpack_from("<Q", ledger, futex_offset(slot))[0] & THREAD_ID != 0
 
 
 @pytest.fixture
@@ -49,19 +49,19 @@ def ledger(parent):
         yield map
 
 
-def test_a_beacon_goes_out_however_its_process_ends_and_the_room_is_free_at_once(parent, ledger):
-    assert [is_lit(ledger, slot) for slot in range(31)] == [slot >= FIRST_WITH_A_BEACON for slot in range(31)]
+def test_a_robust_futex_is_cleared_however_its_process_ends_and_the_room_is_free_at_once(parent, ledger):
+    assert [is_alive(ledger, slot) for slot in range(31)] == [slot >= FIRST_WITH_A_FUTEX for slot in range(31)]
 
     for end in (lambda last: last.kill(), lambda last: last.end(), lambda last: last.do("exec")):
         last = join(parent, 1 * GiB)
-        slot = eventually(lambda: [slot for slot in (32, 33) if is_lit(ledger, slot)], "its beacon is lit")[0]
+        slot = eventually(lambda: [slot for slot in (32, 33) if is_alive(ledger, slot)], "it holds its robust futex")[0]
         last.signal(signal.SIGSTOP)
         assert not parent.can_take(1 * GiB, "unmapped")
         last.signal(signal.SIGCONT)
 
         end(last)
 
-        assert not is_lit(ledger, slot)
+        assert not is_alive(ledger, slot)
         parent.do("free", parent.take(1 * GiB, "unmapped"))
 
 
@@ -82,10 +82,10 @@ def killed_and_held(pid):
             LIBC.ptrace(detach, thread, None, None)
 
 
-def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memory_kill(machine, parent, ledger):
+def test_it_is_cleared_even_if_its_memory_is_reaped_first_as_after_an_out_of_memory_kill(machine, parent, ledger):
     process_mrelease = 448
     last = join(parent)
-    eventually(lambda: is_lit(ledger, 32), "its beacon is lit")
+    eventually(lambda: is_alive(ledger, 32), "it holds its robust futex")
     pidfd = os.pidfd_open(pid := parent.host_pid(last.pid))
     machine.cleanup.callback(os.close, pidfd)
 
@@ -94,18 +94,18 @@ def test_it_goes_out_even_if_its_memory_is_reaped_first_as_after_an_out_of_memor
         if error == errno.ENOSYS:
             pytest.skip("needs process_mrelease, of Linux 5.15")
         assert not error, os.strerror(error)
-        assert is_lit(ledger, 32), "it ended before its memory was reaped"
+        assert is_alive(ledger, 32), "it ended before its memory was reaped"
     last.end()
 
-    assert not is_lit(ledger, 32)
+    assert not is_alive(ledger, 32)
 
 
-def test_a_beacon_that_the_kernel_failed_to_put_out_keeps_no_room_for_good(parent, ledger):
+def test_a_robust_futex_that_the_kernel_failed_to_clear_keeps_no_room_for_good(parent, ledger):
     last = join(parent, 1 * GiB)
     assert not parent.can_take(1 * GiB, "unmapped")
     last.kill()
 
-    struct.pack_into("<Q", ledger, beacon_offset(32), 4321)
+    struct.pack_into("<Q", ledger, futex_offset(32), 4321)
 
-    # Each try doubts that beacon with a chance of one in three.
+    # Each try doubts that futex with a chance of one in three.
     assert any(parent.can_take(1 * GiB, "unmapped") for _ in range(100))

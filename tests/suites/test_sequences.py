@@ -18,7 +18,7 @@ pytestmark = pytest.mark.simulated("the model foretells each refusal to the byte
 LIMIT = 6 * GiB
 STEPS = 250
 MOST_WORKERS = 6
-# With these in the first slots, some workers get a slot that has a beacon, and some do not.
+# With these in the first slots, some workers get a slot that has a robust futex, and some do not.
 BYSTANDERS, BYSTANDERS_BLOCK = 13, 2 * MiB
 
 

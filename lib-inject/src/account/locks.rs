@@ -3,7 +3,7 @@
 use alloc::collections::BTreeMap;
 use core::mem::ManuallyDrop;
 
-use gpuslice_region::ledger::{ShareId, SlotId};
+use gpuslice_region::ledger::{SharedBlockId, SlotId};
 
 use crate::sys::File;
 
@@ -13,6 +13,6 @@ pub struct Locks {
     pub file: Option<(ManuallyDrop<File>, u64)>,
     /// Taken at the first charge, so that a process that only looks at the card needs none.
     pub slot: Option<SlotId>,
-    /// How many objects of this process refer to each share.
-    pub shares: BTreeMap<ShareId, usize>,
+    /// How many objects of this process refer to each shared block.
+    pub blocks: BTreeMap<SharedBlockId, usize>,
 }

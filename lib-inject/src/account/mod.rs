@@ -1,24 +1,24 @@
-//! This process's standing in the ledger: its slot, its charges and the shares that it holds.
+//! This process's standing in the ledger: its slot, its charges and the shared blocks that it holds.
 
 mod exports;
-mod living;
+mod liveness;
 mod locks;
-mod shares;
+mod shared_blocks;
 
 use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::LogLevel;
-use gpuslice_region::ledger::{Charge, FEW, MAX_SLOTS, SlotId};
+use gpuslice_region::ledger::{Charge, FEW_SLOTS, MAX_SLOTS, SlotId};
 use linux_raw_sys::general::O_RDWR;
 use syscalls::Errno;
 
 use crate::log::{Size, Throttle};
-use crate::slice::Slice;
+use crate::region::Region;
 use crate::sys::libc::Task;
 use crate::sys::{self, Fd, File, Lock, Mutex};
-use living::Living;
+use liveness::LivenessCheck;
 use locks::Locks;
 
 /// The request is refused, and the log has been told why.
@@ -26,92 +26,92 @@ use locks::Locks;
 pub struct Refused;
 
 pub struct Account {
-    pub slice: Slice,
+    pub region: Region,
     /// The inode of this process's PID namespace, or zero.
     pub pid_namespace: u64,
     locks: Mutex<Locks>,
-    wants_beacon: AtomicBool,
+    wants_robust_futex: AtomicBool,
     refusals: Throttle,
 }
 
 impl Account {
-    pub fn new(slice: Slice) -> Self {
+    pub fn new(region: Region) -> Self {
         let pid_namespace = sys::identity_of(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.inode);
-        let (locks, wants_beacon, refusals) = Default::default();
-        Self { slice, pid_namespace, locks, wants_beacon, refusals }
+        let (locks, wants_robust_futex, refusals) = Default::default();
+        Self { region, pid_namespace, locks, wants_robust_futex, refusals }
     }
 
     /// Takes room for an allocation, if the slice has it.
     pub fn charge(&self, charge: Charge) -> Result<(), Refused> {
-        let (index, size) = (self.slice.gpu(charge.gpu).nvml_index, Size(charge.bytes));
+        let (index, size) = (self.region.gpu(charge.gpu).nvml_index, Size(charge.bytes));
         let (outcome, limit) = loop {
             let limit = self.limit(charge.gpu);
             let mut locks = self.locks.lock();
             let slot = self.slot(&mut locks)?;
-            let outcome = self.slice.ledger.charge(slot, charge, limit, &self.living(&mut locks));
+            let outcome = self.region.ledger.charge(slot, charge, limit, &self.liveness(&mut locks));
             // The host lowers a limit and then reads the ledger. It may have missed a charge made under the old one.
             if outcome.is_err() || self.limit(charge.gpu) >= limit {
                 break (outcome, limit);
             }
-            self.slice.ledger.credit(slot, charge);
+            self.region.ledger.credit(slot, charge);
         };
         let Err(refusal) = outcome else {
-            self.slice.log(LogLevel::Debug, format_args!("charged {size} on GPU {index}"));
+            self.region.log(LogLevel::Debug, format_args!("charged {size} on GPU {index}"));
             return Ok(());
         };
-        self.slice.ledger.note_refusal(charge);
+        self.region.ledger.note_refusal(charge);
         let (used, limit) = (Size(refusal.used), Size(limit));
         let message = format_args!("refused {size} on GPU {index}: this slice uses {used} of its {limit}");
-        self.refusals.write(&self.slice.policy(), LogLevel::Warn, message);
+        self.refusals.write(&self.region.policy(), LogLevel::Warn, message);
         Err(Refused)
     }
 
     /// Charges memory that the process has and cannot give back, whatever the limit.
     pub fn force(&self, charge: Charge) {
         if let Some(slot) = self.locks.lock().slot {
-            self.slice.ledger.force(slot, charge);
+            self.region.ledger.force(slot, charge);
         }
     }
 
     /// The driver has granted what was charged.
     pub fn confirm(&self, gpu: usize) {
         let limit = self.limit(gpu);
-        self.slice.ledger.note_peak(gpu, limit, &self.living(&mut self.locks.lock()));
+        self.region.ledger.note_peak(gpu, limit, &self.liveness(&mut self.locks.lock()));
     }
 
     pub fn credit(&self, charge: Charge) {
         if let Some(slot) = self.locks.lock().slot {
-            self.slice.ledger.credit(slot, charge);
+            self.region.ledger.credit(slot, charge);
         }
-        let index = self.slice.gpu(charge.gpu).nvml_index;
-        self.slice.log(LogLevel::Debug, format_args!("credited {} on GPU {index}", Size(charge.bytes)));
+        let index = self.region.gpu(charge.gpu).nvml_index;
+        self.region.log(LogLevel::Debug, format_args!("credited {} on GPU {index}", Size(charge.bytes)));
     }
 
     /// Clears what the slice's dead left on a card.
     pub fn sweep(&self, gpu: usize) {
-        self.slice.ledger.sweep(gpu, &self.living(&mut self.locks.lock()));
+        self.region.ledger.sweep(gpu, &self.liveness(&mut self.locks.lock()));
     }
 
     pub fn set_contexts(&self, gpu: usize, contexts: usize) -> Result<(), Refused> {
         let slot = self.slot(&mut self.locks.lock())?;
-        self.slice.ledger.set_contexts(slot, gpu, contexts as u64);
+        self.region.ledger.set_contexts(slot, gpu, contexts as u64);
         Ok(())
     }
 
-    /// Lights the beacon if this process has just taken a slot in a crowd. It runs the program's allocator, so the
-    /// caller holds no lock. If no thread can be had, the slot goes by its lock.
-    pub fn tend_beacon(&'static self) {
-        if self.wants_beacon.swap(false, Relaxed) {
+    /// Starts the thread that holds the robust futex, if this process has just taken a slot past the first few. It runs
+    /// the program's allocator, so the caller holds no lock. If no thread can be had, the slot goes by its lock.
+    pub fn start_robust_futex(&'static self) {
+        if self.wants_robust_futex.swap(false, Relaxed) {
             sys::libc::spawn(self);
         }
     }
 
-    fn living<'a>(&'a self, locks: &'a mut Locks) -> Living<'a> {
-        Living::new(&self.slice, self.ledger_fd(locks), locks)
+    fn liveness<'a>(&'a self, locks: &'a mut Locks) -> LivenessCheck<'a> {
+        LivenessCheck::new(&self.region, self.ledger_fd(locks), locks)
     }
 
     fn limit(&self, gpu: usize) -> u64 {
-        self.slice.gpu(gpu).memory_limit.unwrap_or(u64::MAX)
+        self.region.gpu(gpu).memory_limit.unwrap_or(u64::MAX)
     }
 
     fn slot(&self, locks: &mut Locks) -> Result<SlotId, Refused> {
@@ -119,18 +119,18 @@ impl Account {
             return Ok(slot);
         }
         let ledger = self.ledger_fd(locks).map_err(|errno| self.cannot("open the ledger", errno))?;
-        for slot in self.slice.ledger.slots_to_try(sys::random()) {
+        for slot in self.region.ledger.slots_to_try(sys::random()) {
             match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
                 Ok(()) => {
-                    self.slice.ledger.occupy(slot, sys::pid(), self.pid_namespace);
-                    self.wants_beacon.store(slot.0 >= FEW, Relaxed);
+                    self.region.ledger.occupy(slot, sys::pid(), self.pid_namespace);
+                    self.wants_robust_futex.store(slot.0 >= FEW_SLOTS, Relaxed);
                     return Ok(*locks.slot.insert(slot));
                 }
                 Err(Errno::EAGAIN | Errno::EACCES) => {}
                 Err(errno) => return Err(self.cannot("lock the ledger", errno)),
             }
         }
-        self.slice.error(format_args!("refused the GPU: {MAX_SLOTS} processes of this slice use it already"));
+        self.region.error(format_args!("refused the GPU: {MAX_SLOTS} processes of this slice use it already"));
         Err(Refused)
     }
 
@@ -139,14 +139,14 @@ impl Account {
     /// A mapping keeps it while the process lives, even if the program closes every descriptor. The descriptor stays
     /// open too, for a forked child: the card keeps a dead parent's memory for as long as a child has the driver's
     /// descriptors, and the child loses this one at the same moment as those. If the program closes it, the
-    /// shares that were locked through it stay charged until the process ends.
+    /// shared blocks that were locked through it stay charged until the process ends.
     fn ledger_fd(&self, locks: &mut Locks) -> Result<Fd, Errno> {
         if let Some((file, key)) = &locks.file
             && file.identity().is_ok_and(|found| found.key() == *key)
         {
             return Ok(***file);
         }
-        let file = File::open(&self.slice.ledger_path, O_RDWR)?.above_stdio()?;
+        let file = File::open(&self.region.ledger_path, O_RDWR)?.above_stdio()?;
         file.map(8, false)?;
         let (fd, key) = (*file, file.identity()?.key());
         locks.file = Some((ManuallyDrop::new(file), key));
@@ -157,7 +157,7 @@ impl Account {
         let is_denied = matches!(errno, Errno::EPERM | Errno::ENOSYS);
         let cure = if is_denied { "; allow openat, fstat, fcntl, mmap and madvise in the seccomp profile" } else { "" };
         let cause = errno.description().unwrap_or("failed");
-        self.slice.error(format_args!("refused the GPU: cannot {what}: {cause}{cure}"));
+        self.region.error(format_args!("refused the GPU: cannot {what}: {cause}{cure}"));
         Refused
     }
 }
@@ -165,6 +165,6 @@ impl Account {
 impl Task for Account {
     fn run(&self) -> ! {
         let slot = self.locks.lock().slot;
-        sys::keep_lit(slot.and_then(|slot| self.slice.ledger.beacon(slot)))
+        sys::hold_robust_futex(slot.and_then(|slot| self.region.ledger.robust_futex(slot)))
     }
 }

@@ -251,11 +251,11 @@ pub mod export {
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS.objects`
     pub const HANDLES: usize = 76;
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_MAX_OBJECTS`
-    pub const MOST: u16 = 512;
+    pub const MAX_ENTRIES: u16 = 512;
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS.numObjects`
     pub const COUNT: usize = 2124;
     /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS.index`
-    pub const FIRST_PLACE: usize = 2126;
+    pub const FIRST_INDEX: usize = 2126;
 }
 
 pub mod import {
@@ -270,11 +270,11 @@ pub mod import {
     /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS.objects`
     pub const HANDLES: usize = 8;
     /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_TO_FD_MAX_OBJECTS`
-    pub const MOST: u16 = 128;
+    pub const MAX_ENTRIES: u16 = 128;
     /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS.numObjects`
     pub const COUNT: usize = 648;
     /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS.index`
-    pub const FIRST_PLACE: usize = 650;
+    pub const FIRST_INDEX: usize = 650;
 }
 
 /// Answers a list of indices with figures in KiB. Both forms start with the list's length.
@@ -332,7 +332,7 @@ pub mod gate {
     /// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS.hChannelList`
     pub const CHANNELS: usize = 280;
     /// `NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES`
-    pub const MOST: usize = 64;
+    pub const MAX_ENTRIES: usize = 64;
 }
 
 /// What a closed channel has left to do.

@@ -7,7 +7,7 @@ use core::fmt;
 use gpuslice_region::GpuUuid;
 use syscalls::Errno;
 
-use super::{Kernel, Name, abi};
+use super::{Kernel, ObjectId, abi};
 use crate::sys::Fd;
 
 /// For a subdevice that the limiter makes for a moment. Far from the ranges that NVIDIA's libraries use.
@@ -21,15 +21,15 @@ pub struct Link {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    Call(Errno),
+pub enum ControlError {
+    Syscall(Errno),
     Status(u32),
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for ControlError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Call(errno) => f.write_str(errno.description().unwrap_or("the call failed")),
+            Self::Syscall(errno) => f.write_str(errno.description().unwrap_or("the call failed")),
             Self::Status(status) => write!(f, "status {status:#x}"),
         }
     }
@@ -49,7 +49,7 @@ impl SampleLayout {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct UtilisationSample {
+pub struct RawSample {
     /// Wall-clock nanoseconds.
     pub time: u64,
     /// The whole card's figure since the last sample, in hundredths of a percent.
@@ -61,7 +61,7 @@ pub struct UtilisationSample {
 }
 
 impl Link {
-    pub fn uuid(self, subdevice: Name) -> Result<GpuUuid, Failure> {
+    pub fn uuid(self, subdevice: ObjectId) -> Result<GpuUuid, ControlError> {
         let mut params = [0; abi::uuid::SIZE];
         put(&mut params, abi::uuid::FLAGS, abi::uuid::BINARY);
         self.control(subdevice, abi::uuid::COMMAND, &mut params)?;
@@ -69,7 +69,7 @@ impl Link {
     }
 
     /// The UUID of a device whose client has made no subdevice for it.
-    pub fn device_uuid(self, device: Name) -> Result<GpuUuid, Failure> {
+    pub fn device_uuid(self, device: ObjectId) -> Result<GpuUuid, ControlError> {
         use abi::alloc::{CLASS, CLIENT, HANDLE, NUMBER, PARAMS, PARENT, SIZE, STATUS};
         let fields =
             [(CLIENT, device.client), (PARENT, device.handle), (HANDLE, OWN_HANDLE), (CLASS, abi::CLASS_SUBDEVICE)];
@@ -79,44 +79,44 @@ impl Link {
         uuid
     }
 
-    pub fn free(self, parent: Name, handle: u32) -> Result<(), Failure> {
+    pub fn free(self, parent: ObjectId, handle: u32) -> Result<(), ControlError> {
         use abi::free::{CLIENT, HANDLE, NUMBER, PARENT, SIZE, STATUS};
         self.send::<SIZE>(NUMBER, &[(CLIENT, parent.client), (PARENT, parent.handle), (HANDLE, handle)], None, STATUS)
     }
 
-    /// Closes or opens up to [`abi::gate::MOST`] channels. Closing preempts a running kernel.
-    pub fn set_gate(self, subdevice: Name, channels: &[u32], close: bool) -> Result<(), Failure> {
+    /// Closes or opens up to [`abi::gate::MAX_ENTRIES`] channels. Closing preempts a running kernel.
+    pub fn set_gate(self, subdevice: ObjectId, channels: &[u32], close: bool) -> Result<(), ControlError> {
         let mut params = [0; abi::gate::SIZE];
         params[abi::gate::CLOSE] = close.into();
-        for (count, (place, &channel)) in (1..).zip(channels.iter().take(abi::gate::MOST).enumerate()) {
+        for (count, (index, &channel)) in (1..).zip(channels.iter().take(abi::gate::MAX_ENTRIES).enumerate()) {
             put(&mut params, abi::gate::COUNT, count);
-            put(&mut params, abi::gate::CLIENTS + 4 * place, subdevice.client);
-            put(&mut params, abi::gate::CHANNELS + 4 * place, channel);
+            put(&mut params, abi::gate::CLIENTS + 4 * index, subdevice.client);
+            put(&mut params, abi::gate::CHANNELS + 4 * index, channel);
         }
         self.control(subdevice, abi::gate::COMMAND, &mut params)
     }
 
     /// Zero if the channel has nothing to do. It means that only while the channel is closed.
-    pub fn channel_state(self, channel: Name) -> Result<u32, Failure> {
+    pub fn channel_state(self, channel: ObjectId) -> Result<u32, ControlError> {
         let mut params = [0; abi::channel_state::SIZE];
         self.control(channel, abi::channel_state::COMMAND, &mut params)?;
         Ok(u32::from_le_bytes(params))
     }
 
-    pub fn set_time_slice(self, group: Name, us: u32) -> Result<(), Failure> {
+    pub fn set_time_slice(self, group: ObjectId, us: u32) -> Result<(), ControlError> {
         let mut params: [u8; abi::group::TIME_SLICE_SIZE] = u64::from(us).to_le_bytes();
         self.control(group, abi::group::TIME_SLICE, &mut params)
     }
 
     /// The card's last samples, oldest first. The driver refuses a layout that is not its own.
-    pub fn samples(self, subdevice: Name, layout: SampleLayout) -> Result<Vec<UtilisationSample>, Failure> {
+    pub fn samples(self, subdevice: ObjectId, layout: SampleLayout) -> Result<Vec<RawSample>, ControlError> {
         use abi::samples::*;
         let (size, engine) = (SIZES[layout.0], ENGINES[layout.0]);
         let mut params = vec![0; RING + COUNT * size];
         put(&mut params, 0, TYPE);
         put(&mut params, RING_SIZE, u32::try_from(COUNT * size).unwrap_or_default());
         self.control(subdevice, COMMAND, &mut params)?;
-        let read = |sample: &[u8]| UtilisationSample {
+        let read = |sample: &[u8]| RawSample {
             time: u64::from_le_bytes(bytes_at(sample, 0)),
             busy: u32::from_le_bytes(bytes_at(sample, engine + BUSY)),
             pid: u32::from_le_bytes(bytes_at(sample, engine + PID)),
@@ -127,7 +127,7 @@ impl Link {
         Ok(samples)
     }
 
-    fn control(self, object: Name, command: u32, params: &mut [u8]) -> Result<(), Failure> {
+    fn control(self, object: ObjectId, command: u32, params: &mut [u8]) -> Result<(), ControlError> {
         use abi::control::{CLIENT, COMMAND, HANDLE, NUMBER, PARAMS, PARAMS_SIZE, SIZE, STATUS};
         let size = u32::try_from(params.len()).unwrap_or_default();
         let fields = [(CLIENT, object.client), (HANDLE, object.handle), (COMMAND, command), (PARAMS_SIZE, size)];
@@ -140,15 +140,15 @@ impl Link {
         fields: &[(usize, u32)],
         params: Option<(usize, &mut [u8])>,
         status: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ControlError> {
         let mut request = [0; SIZE];
         for &(offset, value) in fields {
             put(&mut request, offset, value);
         }
-        self.kernel.send(self.fd, number, &mut request, params).map_err(Failure::Call)?;
+        self.kernel.send(self.fd, number, &mut request, params).map_err(ControlError::Syscall)?;
         match u32::from_le_bytes(bytes_at(&request, status)) {
             abi::OK => Ok(()),
-            status => Err(Failure::Status(status)),
+            status => Err(ControlError::Status(status)),
         }
     }
 }

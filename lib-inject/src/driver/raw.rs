@@ -24,7 +24,7 @@ pub struct Ioctl<'a> {
 
 /// A struct in the program's memory.
 #[derive(Clone, Copy)]
-pub struct Block<'a> {
+pub struct Params<'a> {
     start: NonNull<u8>,
     size: usize,
     during: PhantomData<&'a mut [u8]>,
@@ -68,13 +68,13 @@ impl<'a> Ioctl<'a> {
     }
 
     /// The argument, at the size that the request states.
-    pub(super) fn block(&self) -> Option<Block<'a>> {
-        Block::at(self.argument.cast(), (self.code() >> 16 & 0x3fff) as usize)
+    pub(super) fn params(&self) -> Option<Params<'a>> {
+        Params::at(self.argument.cast(), (self.code() >> 16 & 0x3fff) as usize)
     }
 
     /// UVM's requests state no size.
     pub(crate) fn uvm_flags(&self) -> Option<Field<'a, u64>> {
-        Block::at(self.argument.cast(), 8).filter(|_| self.initialises_uvm())?.field(abi::uvm::FLAGS)
+        Params::at(self.argument.cast(), 8).filter(|_| self.initialises_uvm())?.field(abi::uvm::FLAGS)
     }
 
     /// Sends `UVM_INITIALIZE` so that it passes the container's seccomp rule.
@@ -106,7 +106,7 @@ impl Kernel {
     }
 }
 
-impl<'a> Block<'a> {
+impl<'a> Params<'a> {
     fn at(start: *mut u8, size: usize) -> Option<Self> {
         Some(Self { start: NonNull::new(start)?, size, during: PhantomData })
     }
@@ -117,7 +117,7 @@ impl<'a> Block<'a> {
 
     pub fn field<T: Integer>(self, offset: usize) -> Option<Field<'a, T>> {
         let inside = offset.checked_add(size_of::<T>())? <= self.size;
-        // SAFETY: the offset lies in the block.
+        // SAFETY: the offset lies in the struct.
         inside.then(|| Field(unsafe { self.start.add(offset) }.cast(), PhantomData))
     }
 
@@ -133,7 +133,7 @@ impl<'a> Block<'a> {
 
 impl<T: Integer> Field<'_, T> {
     pub fn get(self) -> T {
-        // SAFETY: in a block that is valid for the field's lifetime.
+        // SAFETY: in a struct that is valid for the field's lifetime.
         unsafe { self.0.read_unaligned() }
     }
 

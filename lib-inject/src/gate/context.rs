@@ -6,29 +6,29 @@ use gpuslice_region::DEFAULT_TIME_SLICE_US;
 use syscalls::Errno;
 
 use crate::account::Account;
-use crate::driver::{Failure, Link, Name, abi};
+use crate::driver::{ControlError, Link, ObjectId, abi};
 
 /// How long a context may take to be set up if the program never says that it is.
 const SETUP_NS: u64 = 1_000_000_000;
 
 /// Where a context lives.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct CardHandle {
     pub gpu: usize,
     pub link: Link,
     /// The card's controls go through a subdevice of the context's own client.
-    pub subdevice: Option<Name>,
+    pub subdevice: Option<ObjectId>,
 }
 
-impl Place {
-    pub fn subdevice(self) -> Result<Name, Failure> {
-        self.subdevice.ok_or(Failure::Status(abi::NOT_SUPPORTED))
+impl CardHandle {
+    pub fn subdevice(self) -> Result<ObjectId, ControlError> {
+        self.subdevice.ok_or(ControlError::Status(abi::NOT_SUPPORTED))
     }
 
     /// Tries the gate on no channel. Any answer but a denial means that the control is there.
-    pub fn try_gate(self) -> Result<(), Failure> {
+    pub fn try_gate(self) -> Result<(), ControlError> {
         match self.link.set_gate(self.subdevice()?, &[], false) {
-            Err(Failure::Status(status)) if !matches!(status, abi::NO_PERMISSION | abi::NOT_SUPPORTED) => Ok(()),
+            Err(ControlError::Status(status)) if !matches!(status, abi::NO_PERMISSION | abi::NOT_SUPPORTED) => Ok(()),
             outcome => outcome,
         }
     }
@@ -43,8 +43,8 @@ pub enum Channels {
 }
 
 pub struct Context {
-    pub group: Name,
-    pub place: Place,
+    pub group: ObjectId,
+    pub card: CardHandle,
     pub channels: Vec<u32>,
     /// The gate leaves it alone before this monotonic time: opening would start channels that are not set up.
     pub ready_at: u64,
@@ -56,23 +56,23 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(group: Name, place: Place, now: u64) -> Self {
+    pub fn new(group: ObjectId, card: CardHandle, now: u64) -> Self {
         let (channels, forced_open_at, time_slice) = Default::default();
         let (ready_at, state) = (now + SETUP_NS, Channels::Open);
-        Self { group, place, channels, ready_at, state, forced_open_at, time_slice }
+        Self { group, card, channels, ready_at, state, forced_open_at, time_slice }
     }
 
-    pub fn has(&self, name: Name) -> bool {
-        name == self.group || name.client == self.group.client && self.channels.contains(&name.handle)
+    pub fn has(&self, id: ObjectId) -> bool {
+        id == self.group || id.client == self.group.client && self.channels.contains(&id.handle)
     }
 
     /// A closing that fails may have closed some channels, so it is undone.
-    pub fn close(&mut self) -> Result<(), Failure> {
+    pub fn close(&mut self) -> Result<(), ControlError> {
         if self.state == Channels::Closed {
             return Ok(());
         }
         self.state = Channels::Unsure;
-        self.set_gate(abi::gate::MOST, true).inspect_err(|_| {
+        self.set_gate(abi::gate::MAX_ENTRIES, true).inspect_err(|_| {
             // The closing's failure is the one to report. If this fails too, the next step tries again.
             let _ = self.open();
         })?;
@@ -82,10 +82,10 @@ impl Context {
 
     /// If the driver will not open all channels at once, each is tried by itself: one bad channel must not keep the
     /// rest closed.
-    pub fn open(&mut self) -> Result<(), Failure> {
+    pub fn open(&mut self) -> Result<(), ControlError> {
         if self.state != Channels::Open {
             self.state = Channels::Unsure;
-            self.set_gate(abi::gate::MOST, false).or_else(|_| self.set_gate(1, false))?;
+            self.set_gate(abi::gate::MAX_ENTRIES, false).or_else(|_| self.set_gate(1, false))?;
             self.state = Channels::Open;
         }
         Ok(())
@@ -93,12 +93,12 @@ impl Context {
 
     /// Closes the channels, and says whether any has work left. In doubt, yes.
     pub fn wants_card(&mut self, account: &Account) -> bool {
-        let (ledger, gpu) = (&account.slice.ledger, self.place.gpu);
+        let (ledger, gpu) = (&account.region.ledger, self.card.gpu);
         if self.close().is_err() {
             return true;
         }
         for index in 0..self.channels.len() {
-            let Ok(state) = self.place.link.channel_state(self.group.sibling(self.channels[index])) else {
+            let Ok(state) = self.card.link.channel_state(self.group.sibling(self.channels[index])) else {
                 return true;
             };
             if state != 0 {
@@ -113,22 +113,22 @@ impl Context {
         !self.channels.is_empty() && !ledger.shows_pending_work(gpu)
     }
 
-    pub fn set_time_slice(&mut self, us: Option<u32>) -> Result<(), Failure> {
+    pub fn set_time_slice(&mut self, us: Option<u32>) -> Result<(), ControlError> {
         if self.time_slice != us {
-            self.place.link.set_time_slice(self.group, us.unwrap_or(DEFAULT_TIME_SLICE_US))?;
+            self.card.link.set_time_slice(self.group, us.unwrap_or(DEFAULT_TIME_SLICE_US))?;
             self.time_slice = us;
         }
         Ok(())
     }
 
-    fn set_gate(&mut self, at_once: usize, close: bool) -> Result<(), Failure> {
-        let subdevice = self.place.subdevice()?;
+    fn set_gate(&mut self, at_once: usize, close: bool) -> Result<(), ControlError> {
+        let subdevice = self.card.subdevice()?;
         let mut outcome = Ok(());
         for channels in self.channels.chunks(at_once) {
-            outcome = outcome.and(self.place.link.set_gate(subdevice, channels, close));
+            outcome = outcome.and(self.card.link.set_gate(subdevice, channels, close));
         }
         // The program has closed the driver's descriptor, and with it the channels are gone.
-        if matches!(outcome, Err(Failure::Call(Errno::EBADF | Errno::ENOTTY))) {
+        if matches!(outcome, Err(ControlError::Syscall(Errno::EBADF | Errno::ENOTTY))) {
             self.channels.clear();
             return Ok(());
         }

@@ -23,7 +23,7 @@ const BURST: f64 = 0.1;
 const CROWDED_BURST: f64 = 0.4;
 /// How long a neighbour is remembered after it last showed.
 const CROWDED_FOR: f64 = 2.0;
-const DEEPEST_DEBT: f64 = -0.8;
+const MIN_CREDIT: f64 = -0.8;
 /// What neighbours did is no debt of this slice's. It takes the credit only so low, to keep the window from widening.
 const NEIGHBOURS_DEBT: f64 = -0.1;
 /// So many full samples in a row are not the work of a gate that closed late.
@@ -33,11 +33,11 @@ const DAMPING: f64 = 0.25;
 /// How long a slice may want the card when it comes under watch: a little over three periods.
 const FIRST_SLACK: f64 = 0.4;
 /// What a light tenant can save up, so that chance does not gate it.
-const MOST_SLACK: f64 = 1.5;
+const MAX_SLACK: f64 = 1.5;
 /// For how long a process can be kept closed for work that ran while it was stopped.
-const LONGEST_REPAYMENT: f64 = 10.0;
+const MAX_REPAYMENT: f64 = 10.0;
 /// After this long with no sample, the card is taken to have been busy.
-const LONGEST_BLIND: f64 = 1.0;
+const MAX_BLIND: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
@@ -61,7 +61,7 @@ pub struct Sample {
 }
 
 /// What the meter is told, a few times a second.
-pub struct Reading<'a> {
+pub struct MeterInput<'a> {
     pub now: u64,
     /// The card's last samples, oldest first; none if they cannot be had.
     pub samples: &'a [Sample],
@@ -178,7 +178,7 @@ impl Meter {
     pub fn periods_per_probe(&self) -> Option<u8> {
         match self.state {
             State::Free => None,
-            State::Watched if self.slack >= MOST_SLACK - 0.01 => Some(4),
+            State::Watched if self.slack >= MAX_SLACK - 0.01 => Some(4),
             State::Watched | State::Gated => Some(1),
         }
     }
@@ -188,13 +188,13 @@ impl Meter {
         self.state == State::Watched && self.credit < self.full_window() && self.slack_at(wanted_ns, now) <= 0.0
     }
 
-    pub fn read(&mut self, reading: &Reading) {
+    pub fn read(&mut self, reading: &MeterInput) {
         if self.read_at == 0 {
             (self.credit, self.read_at, self.wanted_ns) = (self.ceiling(), reading.now, reading.wanted_ns);
         }
         let elapsed = seconds(reading.now.saturating_sub(self.read_at));
         let wanted = seconds(reading.wanted_ns.wrapping_sub(self.wanted_ns)) / elapsed.max(0.1);
-        self.slack = self.slack_at(reading.wanted_ns, reading.now).clamp(0.0, MOST_SLACK);
+        self.slack = self.slack_at(reading.wanted_ns, reading.now).clamp(0.0, MAX_SLACK);
         (self.read_at, self.wanted_ns) = (reading.now, reading.wanted_ns);
         // The samples of a process that has gone name nobody that the slice still knows.
         self.knows_own_samples = reading.members == Some(self.members)
@@ -217,7 +217,7 @@ impl Meter {
                 (self.last_sample, self.blind_for) = (sample.time, 0.0);
             }
         }
-        if self.blind_for >= LONGEST_BLIND || newest.is_none() {
+        if self.blind_for >= MAX_BLIND || newest.is_none() {
             let (worst, span) = (Sample { time: 0, busy: 1.0, is_ours: false }, core::mem::take(&mut self.blind_for));
             self.knows_own_samples = false;
             self.spend(&worst, span, Setting { shares_window: false, ..setting });
@@ -231,7 +231,7 @@ impl Meter {
         let may_be_ours = |sample: &&Sample| sample.is_ours || !(self.knows_own_samples || self.crowded_for > 0.0);
         let used =
             samples.iter().filter(may_be_ours).map(|sample| sample.busy).sum::<f64>() / samples.len().max(1) as f64;
-        used.min(self.cap * (1.0 + LONGEST_REPAYMENT / seconds(stall_ns)))
+        used.min(self.cap * (1.0 + MAX_REPAYMENT / seconds(stall_ns)))
     }
 
     fn spend(&mut self, sample: &Sample, span: f64, setting: Setting) {
@@ -240,15 +240,15 @@ impl Meter {
         let (crowded, paid, floor, shown);
         if opening < 1.0 {
             // Nobody owns a sample that ends while the gate is closed, so the slice pays for those too.
-            let most = most_alone(opening, span.min(1.0));
+            let most = max_alone(opening, span.min(1.0));
             crowded = sample.busy > most + 0.03;
             (paid, floor, shown) = if shares_window && crowded {
                 let present = f64::from(sample.is_ours);
-                (self.cap + (present - self.cap) * DAMPING, DEEPEST_DEBT, present)
+                (self.cap + (present - self.cap) * DAMPING, MIN_CREDIT, present)
             } else if crowded {
                 (sample.busy, self.credit.min(NEIGHBOURS_DEBT), opening)
             } else {
-                (sample.busy, DEEPEST_DEBT, sample.busy)
+                (sample.busy, MIN_CREDIT, sample.busy)
             };
         } else {
             // The card is busier than the neighbours' caps explain: this slice is at its cap, or they are over theirs.
@@ -256,7 +256,7 @@ impl Meter {
             // little of a window that the rest still use.
             let is_pressed = neighbours.is_some_and(|caps| sample.busy >= caps + 0.9 * self.cap);
             crowded = is_anothers && sample.busy > 0.05;
-            (paid, floor) = (if is_anothers && !is_pressed { 0.0 } else { sample.busy }, DEEPEST_DEBT);
+            (paid, floor) = (if is_anothers && !is_pressed { 0.0 } else { sample.busy }, MIN_CREDIT);
             shown = match self.state {
                 _ if is_anothers => 0.0,
                 State::Watched if crowded || self.crowded_for > 0.0 || !sample.is_ours => wanted.min(sample.busy),
@@ -305,7 +305,7 @@ impl Meter {
 }
 
 /// The highest figure that a window can give one sample, which seldom spans a whole number of periods.
-fn most_alone(window: f64, span: f64) -> f64 {
+fn max_alone(window: f64, span: f64) -> f64 {
     let period = seconds(PERIOD_NS);
     let (mut open, mut rest) = (0.0, span);
     while rest > 0.0 {

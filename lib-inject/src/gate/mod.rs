@@ -1,7 +1,8 @@
 //! Sharing out the card's time, by acting on this process's own channels.
 //!
 //! A cap closes them for part of each period; a weight or a priority sets their time slice. The decisions are pure,
-//! in `meter`, `pacer`, `prober` and `turn`. One thread carries them out. With no cap it sleeps until the policy changes.
+//! in `meter`, `pacer`, `prober` and `time_slice`. One thread carries them out. With no cap it sleeps until the policy
+//! changes.
 
 mod context;
 mod meter;
@@ -10,7 +11,7 @@ mod prober;
 #[cfg(test)]
 mod tests;
 mod thread;
-mod turn;
+mod time_slice;
 mod watcher;
 
 use alloc::vec::Vec;
@@ -21,12 +22,12 @@ use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_region::{LogLevel, MAX_GPUS};
 
 use crate::account::{Account, Refused};
-use crate::driver::{Name, abi};
+use crate::driver::{ObjectId, abi};
 use crate::sys::{self, Mutex, clock};
-pub use context::Place;
+pub use context::CardHandle;
 use context::{Channels, Context};
 
-const EVERYONE: u32 = i32::MAX.cast_unsigned();
+const ALL_WAITERS: u32 = i32::MAX.cast_unsigned();
 const NO_CLOCK: &str = "a compute cap needs the system call clock_gettime; allow it in the container's seccomp profile";
 
 #[derive(Default)]
@@ -40,82 +41,87 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// Has `spawn` start the gate's thread, unless that runs. It uses the program's allocator, so the caller holds no lock.
+    /// Has `spawn` start the gate's thread, unless that runs. It uses the program's allocator, so the caller holds no
+    /// lock.
     pub fn start(&self, spawn: impl FnOnce() -> bool) {
         let mut started = self.started.lock();
         *started = *started || spawn();
     }
 
     /// Makes sure that a new context can be held to the slice's limits.
-    pub fn admit(&self, account: &Account, place: Place) -> Result<(), Refused> {
-        if account.slice.gpu(place.gpu).window.is_some() {
+    pub fn admit(&self, account: &Account, card: CardHandle) -> Result<(), Refused> {
+        if account.region.gpu(card.gpu).window.is_some() {
             if clock::wall() == 0 {
-                account.slice.error(format_args!("refused the GPU: {NO_CLOCK}"));
+                account.region.error(format_args!("refused the GPU: {NO_CLOCK}"));
                 return Err(Refused);
             }
-            if let Err(failure) = place.try_gate() {
+            if let Err(failure) = card.try_gate() {
                 denied(account, format_args!("the control that a compute cap needs ({failure})"))?;
             }
         }
         if !*self.started.lock() {
-            account.slice.error(format_args!("refused the GPU: cannot start the thread that shares out its time"));
+            account.region.error(format_args!("refused the GPU: cannot start the thread that shares out its time"));
             return Err(Refused);
         }
-        account.set_contexts(place.gpu, self.counts.lock()[place.gpu])
+        account.set_contexts(card.gpu, self.counts.lock()[card.gpu])
     }
 
     /// A channel in a group that this process did not make: a client of an MPS server runs in the server's. Closing it
     /// would stall every other client. It is refused with no cap too, since a slice can be given one at any time.
     pub fn admit_foreign_channel(&self, account: &Account) -> Result<(), Refused> {
-        if account.slice.policy().allow_denied_controls {
+        if account.region.policy().allow_denied_controls {
             return Ok(());
         }
-        account.slice.error(format_args!(
+        account.region.error(format_args!(
             "refused the GPU: a client of an MPS server cannot be held to a share of the card's time; set \
              CUDA_MPS_PIPE_DIRECTORY=/dev/null to run without the server"
         ));
         Err(Refused)
     }
 
-    pub fn add_context(&self, account: &Account, group: Name, place: Place) {
-        let policy = account.slice.gpu(place.gpu);
+    pub fn add_context(&self, account: &Account, group: ObjectId, card: CardHandle) {
+        let policy = account.region.gpu(card.gpu);
         if policy.window.is_some() || policy.time_slice_us.is_some() {
-            account.sweep(place.gpu);
+            account.sweep(card.gpu);
         }
-        account.slice.ledger.note_context_made();
-        self.contexts.lock().push(Context::new(group, place, sys::now()));
-        self.recount(account, place.gpu, |count| count + 1);
+        account.region.ledger.note_context_made();
+        self.contexts.lock().push(Context::new(group, card, sys::now()));
+        self.recount(account, card.gpu, |count| count + 1);
     }
 
-    pub fn add_channel(&self, account: &Account, group: Name, channel: u32, class: u32) {
+    pub fn add_channel(&self, account: &Account, group: ObjectId, channel: u32, class: u32) {
         self.with(group, |context| {
             context.channels.push(channel);
             // It was seen on these. Channels of any other class must first show it.
             if class == abi::CLASS_HOPPER_CHANNEL {
-                account.slice.ledger.note_pending_work(context.place.gpu);
+                account.region.ledger.note_pending_work(context.card.gpu);
             }
         });
     }
 
     /// The context can run from now on. A short job must not be over before the gate's thread has heard of it.
-    pub fn scheduled(&self, account: &Account, group: Name) {
+    pub fn scheduled(&self, account: &Account, group: ObjectId) {
         let gpu = self.with(group, |context| {
             context.ready_at = 0;
-            context.place.gpu
+            context.card.gpu
         });
-        if gpu.is_some_and(|gpu| account.slice.gpu(gpu).window.is_some()) {
-            account.slice.bell().wake(EVERYONE);
+        if gpu.is_some_and(|gpu| account.region.gpu(gpu).window.is_some()) {
+            account.region.policy_futex().wake(ALL_WAITERS);
         }
     }
 
     /// Sets the slice's own time slice again, after the program has set another.
-    pub fn restore_time_slice(&self, account: &Account, group: Name) -> Result<(), Refused> {
+    pub fn restore_time_slice(&self, account: &Account, group: ObjectId) -> Result<(), Refused> {
         let outcome = self.with(group, |context| {
-            let gpu = context.place.gpu;
-            let us = turn::time_slice(account.slice.gpu(gpu).time_slice_us, account.slice.ledger.contexts(gpu), false);
+            let gpu = context.card.gpu;
+            let us = time_slice::per_context(
+                account.region.gpu(gpu).time_slice_us,
+                account.region.ledger.contexts(gpu),
+                false,
+            );
             (context.ready_at, context.time_slice) = (0, None);
             // Again, for a thread that was about to sleep when the context was counted.
-            ring_if_turns_change(account, gpu);
+            wake_if_time_slices_change(account, gpu);
             context.set_time_slice(us)
         });
         match outcome {
@@ -124,15 +130,15 @@ impl Gate {
         }
     }
 
-    /// Runs `free`. If it ends contexts or channels, `names`, every context is opened first and the gate's thread waits.
+    /// Runs `free`. If it ends contexts or channels, `ids`, every context is opened first and the gate's thread waits.
     pub fn opened_for<E>(
         &self,
         account: &Account,
-        names: impl Iterator<Item = Name>,
+        ids: impl Iterator<Item = ObjectId>,
         free: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        let names: Vec<_> = names.collect();
-        if names.is_empty() {
+        let ids: Vec<_> = ids.collect();
+        if ids.is_empty() {
             return free();
         }
         let mut contexts = self.contexts.lock();
@@ -141,26 +147,26 @@ impl Gate {
             context.forced_open_at.get_or_insert(clock::wall());
             let _ = context.open();
             // The gate's thread then closes what is left as soon as it gets the lock, and not a period later.
-            account.slice.bell().wake(EVERYONE);
+            account.region.policy_futex().wake(ALL_WAITERS);
         }
         free()?;
         // Here and not only in `remove`: between the two, the gate's thread would act on channels that are gone.
         for context in contexts.iter_mut() {
             let group = context.group;
-            context.channels.retain(|&channel| !names.contains(&group.sibling(channel)));
+            context.channels.retain(|&channel| !ids.contains(&group.sibling(channel)));
         }
         Ok(())
     }
 
     /// Forgets a context or a channel that is gone.
-    pub fn remove(&self, account: &Account, name: Name) {
+    pub fn remove(&self, account: &Account, id: ObjectId) {
         let mut contexts = self.contexts.lock();
-        let Some(index) = contexts.iter().position(|context| context.has(name)) else { return };
-        if contexts[index].group == name {
-            let gpu = contexts.swap_remove(index).place.gpu;
+        let Some(index) = contexts.iter().position(|context| context.has(id)) else { return };
+        if contexts[index].group == id {
+            let gpu = contexts.swap_remove(index).card.gpu;
             self.recount(account, gpu, |count| count.saturating_sub(1));
         } else {
-            contexts[index].channels.retain(|&channel| channel != name.handle);
+            contexts[index].channels.retain(|&channel| channel != id.handle);
         }
     }
 
@@ -181,7 +187,7 @@ impl Gate {
         self.failed.load(Relaxed)
     }
 
-    fn with<T>(&self, group: Name, change: impl FnOnce(&mut Context) -> T) -> Option<T> {
+    fn with<T>(&self, group: ObjectId, change: impl FnOnce(&mut Context) -> T) -> Option<T> {
         self.contexts.lock().iter_mut().find(|context| context.group == group).map(change)
     }
 
@@ -190,26 +196,26 @@ impl Gate {
         counts[gpu] = change(counts[gpu]);
         // `admit` has taken the slot, so this cannot fail.
         let _ = account.set_contexts(gpu, counts[gpu]);
-        ring_if_turns_change(account, gpu);
+        wake_if_time_slices_change(account, gpu);
     }
 }
 
 /// Wakes the gate's thread in each process of the slice, unless a context more or less makes no difference to them.
-fn ring_if_turns_change(account: &Account, gpu: usize) {
-    let (of_slice, contexts) = (account.slice.gpu(gpu).time_slice_us, account.slice.ledger.contexts(gpu));
-    let turn = |contexts| turn::time_slice(of_slice, contexts, false);
+fn wake_if_time_slices_change(account: &Account, gpu: usize) {
+    let (of_slice, contexts) = (account.region.gpu(gpu).time_slice_us, account.region.ledger.contexts(gpu));
+    let turn = |contexts| time_slice::per_context(of_slice, contexts, false);
     if turn(contexts.saturating_sub(1)) != turn(contexts + 1) {
-        account.slice.bell().wake(EVERYONE);
+        account.region.policy_futex().wake(ALL_WAITERS);
     }
 }
 
 /// The driver denies a control. That ends the process's use of the GPU, unless the config allows it.
 fn denied(account: &Account, control: fmt::Arguments) -> Result<(), Refused> {
-    if account.slice.policy().allow_denied_controls {
-        account.slice.log(LogLevel::Info, format_args!("the driver denies {control}; going on without it"));
+    if account.region.policy().allow_denied_controls {
+        account.region.log(LogLevel::Info, format_args!("the driver denies {control}; going on without it"));
         return Ok(());
     }
-    account.slice.error(format_args!(
+    account.region.error(format_args!(
         "refused the GPU: the driver denies {control}; set allow_denied_controls in gpuslice's config to run without"
     ));
     Err(Refused)

@@ -5,10 +5,10 @@
 pub const PERIOD_NS: u64 = 123_607_000;
 pub const PERIOD: i64 = PERIOD_NS.cast_signed();
 /// Time lost to a late opening is made up only this far, since it is taken from the next neighbour's window.
-const MOST_OWED: i64 = -3_000_000;
-const MOST_OVERRUN: i64 = 10_000_000_000;
+const MIN_OVERRUN: i64 = -3_000_000;
+const MAX_OVERRUN: i64 = 10_000_000_000;
 /// Not worth opening for.
-const SHORTEST_RUN: i64 = 200_000;
+const MIN_RUN: i64 = 200_000;
 
 /// A part of each period of the wall clock.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,9 +41,9 @@ impl Span {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct Phase {
     pub open: bool,
-    /// When to plan again.
+    /// When the phase ends.
     pub until: Option<u64>,
 }
 
@@ -53,7 +53,7 @@ pub struct Plan {
 pub struct Pacer {
     overrun: i64,
     counted_until: i64,
-    /// The span of the last plan, unless that left the gate open for good.
+    /// The span of the last phase, unless that left the gate open for good.
     span: Option<Span>,
 }
 
@@ -66,27 +66,27 @@ impl Pacer {
         if let Some(span) = self.span.filter(|_| now > from) {
             let taken = ((now - from) as f64 * open) as i64;
             self.overrun =
-                (self.overrun + taken - (span.allowed(now) - span.allowed(from))).clamp(MOST_OWED, MOST_OVERRUN);
+                (self.overrun + taken - (span.allowed(now) - span.allowed(from))).clamp(MIN_OVERRUN, MAX_OVERRUN);
         }
     }
 
-    /// For how long the gate has gone untended, if that is far longer than any plan: the process was stopped.
+    /// For how long the gate has gone untended, if that is far longer than any phase: the process was stopped.
     pub fn stall(&self, now: u64) -> Option<u64> {
         let since = now.saturating_sub(self.counted_until.cast_unsigned());
         Some(since).filter(|&since| self.span.is_some() && since > 4 * PERIOD_NS)
     }
 
     /// What the gate should do from the time of the last [`count`](Self::count).
-    pub fn plan(&mut self, span: Span) -> Plan {
+    pub fn phase(&mut self, span: Span) -> Phase {
         self.span = Some(span).filter(|span| !span.is_whole());
         if span.is_whole() {
             self.overrun = 0;
-            return Plan { open: true, until: None };
+            return Phase { open: true, until: None };
         }
         let now = self.counted_until;
         let into = (now - span.start).rem_euclid(PERIOD);
         let left = span.length - into - self.overrun;
-        let open = into < span.length && left > SHORTEST_RUN;
-        Plan { open, until: Some((now + if open { left } else { PERIOD - into }).cast_unsigned()) }
+        let open = into < span.length && left > MIN_RUN;
+        Phase { open, until: Some((now + if open { left } else { PERIOD - into }).cast_unsigned()) }
     }
 }

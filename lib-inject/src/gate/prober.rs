@@ -6,7 +6,7 @@
 use super::pacer::{PERIOD, Span};
 
 /// Rounds that were missed for longer than this, by a process that was stopped or starved, count as wanted.
-const LONGEST_GAP: i64 = 5 * PERIOD;
+const MAX_GAP: i64 = 5 * PERIOD;
 
 /// The time that one answer stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +30,11 @@ pub struct Prober {
 
 impl Prober {
     /// Sets the rounds from now on, and gives the time of the next probe.
-    pub fn plan(&mut self, span: Span, periods: Option<u8>, now: u64) -> Option<u64> {
+    pub fn schedule(&mut self, span: Span, periods: Option<u8>, now: u64) -> Option<u64> {
         let now = now.cast_signed();
         self.rounds = periods.map(|periods| (span, i64::from(periods) * PERIOD));
         // The second is for a clock that was set back.
-        self.answered_until.take_if(|until| periods.is_none() || *until > now + LONGEST_GAP);
+        self.answered_until.take_if(|until| periods.is_none() || *until > now + MAX_GAP);
         self.ended_idle &= !span.is_whole();
         let (_, moment, _) = self.round_at(now.max(self.answered_until.unwrap_or(now)))?;
         Some(moment.cast_unsigned())
@@ -49,7 +49,7 @@ impl Prober {
         let to = if now >= moment { end } else { start };
         (to > from).then(|| {
             self.answered_until = Some(to);
-            let is_assumed = self.fills_window() || start - from > LONGEST_GAP;
+            let is_assumed = self.fills_window() || start - from > MAX_GAP;
             Probe { from: from.cast_unsigned(), to: to.cast_unsigned(), is_assumed }
         })
     }

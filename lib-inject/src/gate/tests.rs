@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::meter::{Meter, Reading, Sample, State};
+use super::meter::{Meter, MeterInput, Sample, State};
 use super::pacer::{Pacer, Span};
 use super::prober::Prober;
 
@@ -109,17 +109,17 @@ impl Tenant {
             let samples: Vec<_> =
                 ring.map(|&(time, busy, holder)| Sample { time, busy, is_ours: is_ours(holder) }).collect();
             let members = (self.samples != Samples::HostPids).then_some(1);
-            self.meter.read(&Reading { now, samples: &samples, members, wanted_ns: self.wanted_ns, neighbours });
+            self.meter.read(&MeterInput { now, samples: &samples, members, wanted_ns: self.wanted_ns, neighbours });
             self.meter = Meter::from_words(f64::from(self.cap) / 100.0, self.meter.to_words());
         }
         self.pacer.count(now, self.open.into());
         self.span = Span::new(self.start, self.meter.opening());
-        let plan = self.pacer.plan(self.span);
-        let probe = self.prober.plan(self.span, self.meter.periods_per_probe(), now);
-        self.wakes_at = plan.until.into_iter().chain(probe).fold(self.reads_at, u64::min);
-        if plan.open != self.open {
-            self.changes_at = Some(now + if plan.open { OPENING } else { CLOSING });
-            self.closings += u32::from(!plan.open);
+        let phase = self.pacer.phase(self.span);
+        let probe = self.prober.schedule(self.span, self.meter.periods_per_probe(), now);
+        self.wakes_at = phase.until.into_iter().chain(probe).fold(self.reads_at, u64::min);
+        if phase.open != self.open {
+            self.changes_at = Some(now + if phase.open { OPENING } else { CLOSING });
+            self.closings += u32::from(!phase.open);
         }
     }
 
@@ -298,7 +298,7 @@ fn samples_that_stop_coming_are_not_believed() {
     let (mut meter, samples) = (busy(25, 0).meter, [Sample { time: SECOND, busy: 0.0, is_ours: true }]);
     let states = [1, 2, 3].map(|second| {
         let (now, wanted_ns) = (second * SECOND, second * SECOND);
-        meter.read(&Reading { now, samples: &samples, members: Some(1), wanted_ns, neighbours: None });
+        meter.read(&MeterInput { now, samples: &samples, members: Some(1), wanted_ns, neighbours: None });
         meter.state
     });
     assert_eq!((states, meter.opening()), ([State::Free, State::Watched, State::Gated], 0.25));

@@ -3,7 +3,7 @@
 use syscalls::Errno;
 
 use super::Limiter;
-use crate::memory::{Cards, Range};
+use crate::memory::{GpuSet, Range};
 
 const PAGE: u64 = 4096;
 
@@ -13,10 +13,10 @@ impl Limiter {
         let length = length.checked_next_multiple_of(PAGE).ok_or(Errno::ENOMEM)?;
         let _serving = self.serving();
         // A context that is being made must either be among the cards, or find this range.
-        let _held = self.held.lock();
-        let mut cards = self.gate.cards().collect::<Cards>();
+        let _tables = self.tables.lock();
+        let mut cards = self.gate.cards().collect::<GpuSet>();
         if cards.is_empty() {
-            cards = (0..self.account.slice.policy().gpus.len()).collect();
+            cards = (0..self.account.region.policy().gpus.len()).collect();
         }
         let wanted = Range { start: 0, end: length, cards };
         wanted.charge(&self.account).map_err(|_| Errno::ENOMEM)?;

@@ -1,7 +1,7 @@
 //! One process's limiter: where each of the program's calls comes in.
 
-mod call;
 mod dispatch;
+mod handler;
 mod mappings;
 mod sharing;
 
@@ -12,13 +12,13 @@ use core::sync::atomic::Ordering::SeqCst;
 use syscalls::Errno;
 
 use crate::account::Account;
-use crate::driver::{Ioctl, Kernel, Link, Made, Request, abi};
+use crate::driver::{Class, DriverCall, Ioctl, Kernel, Link, abi};
 use crate::gate::Gate;
 use crate::memory::Managed;
-use crate::slice::{OpenError, Slice};
+use crate::region::{OpenError, Region};
 use crate::sys::Mutex;
 use crate::sys::libc::{self, Task};
-use call::{Call, Held};
+use handler::{Handler, Tables};
 
 pub struct Limiter {
     kernel: Kernel,
@@ -26,8 +26,8 @@ pub struct Limiter {
     gate: Gate,
     /// Held across each request that changes it, so that the copy changes in the driver's order. The gate's thread
     /// never takes it: a request may wait for work that the gate holds back.
-    held: Mutex<Held>,
-    /// Apart from `held`, and never held across a call: the program's allocator unmaps memory at any moment.
+    tables: Mutex<Tables>,
+    /// Apart from `tables`, and never held across a call: the program's allocator unmaps memory at any moment.
     managed: Mutex<Managed>,
     /// How many of the program's calls are inside the limiter.
     calls: AtomicUsize,
@@ -45,9 +45,9 @@ impl Drop for Serving<'_> {
 impl Limiter {
     /// Opens the slice whose policy and ledger lie in `folder`.
     pub fn open(folder: &str, kernel: Kernel) -> Result<Self, OpenError> {
-        let account = Account::new(Slice::open(folder)?);
-        let (gate, held, managed, calls) = Default::default();
-        Ok(Self { kernel, account, gate, held, managed, calls })
+        let account = Account::new(Region::open(folder)?);
+        let (gate, tables, managed, calls) = Default::default();
+        Ok(Self { kernel, account, gate, tables, managed, calls })
     }
 
     /// Serves an `ioctl` on one of the driver's nodes.
@@ -56,17 +56,17 @@ impl Limiter {
         if ioctl.initialises_uvm() {
             return self.initialise_uvm(ioctl);
         }
-        match Request::read(ioctl) {
-            Some((Request::Other, _) | (_, None)) => ioctl.send(self.kernel),
-            Some((request, Some(status))) => {
-                if matches!(&request, Request::Alloc(alloc) if matches!(alloc.made, Made::Context)) {
+        match DriverCall::read(ioctl) {
+            Some((DriverCall::Other, _) | (_, None)) => ioctl.send(self.kernel),
+            Some((call, Some(status))) => {
+                if matches!(&call, DriverCall::Alloc(alloc) if matches!(alloc.class, Class::Context)) {
                     self.gate.start(|| libc::spawn(self));
                 }
                 let link = Link { kernel: self.kernel, fd: ioctl.fd };
                 let Self { account, gate, managed, .. } = self;
-                let outcome =
-                    Call { account, gate, managed, held: &mut self.held.lock(), ioctl, link, status }.serve(request);
-                self.account.tend_beacon();
+                let outcome = Handler { account, gate, managed, tables: &mut self.tables.lock(), ioctl, link, status }
+                    .serve(call);
+                self.account.start_robust_futex();
                 outcome
             }
             None => self.unknown_layout(ioctl),
@@ -75,12 +75,12 @@ impl Limiter {
 
     /// The config can let such a request pass, but never one that may take memory or make a context.
     fn unknown_layout(&self, ioctl: &Ioctl) -> Result<c_int, Errno> {
-        let (slice, number) = (&self.account.slice, ioctl.number());
+        let (region, number) = (&self.account.region, ioctl.number());
         let may_allocate = [abi::alloc::NUMBER, abi::heap::NUMBER, abi::transfer::NUMBER].contains(&number);
-        if !may_allocate && slice.policy().allow_unknown_requests {
+        if !may_allocate && region.policy().allow_unknown_requests {
             return ioctl.send(self.kernel);
         }
-        slice.error(format_args!(
+        region.error(format_args!(
             "refused the GPU: the driver's request {number:#x} has a layout that this gpuslice does not know; \
              upgrade gpuslice{}",
             if may_allocate { "" } else { ", or set allow_unchecked_driver in its config" }

@@ -1,59 +1,60 @@
-//! Requests that give memory a second name, in this process or in another.
+//! Requests that give memory a second handle, in this process or in another.
 
 use alloc::vec::Vec;
 
-use gpuslice_region::ledger::ShareId;
+use gpuslice_region::ledger::SharedBlockId;
 
-use super::call::{Call, Stop};
+use super::handler::{CallError, Handler};
 use crate::account::Refused;
-use crate::driver::{Field, Name};
-use crate::memory::{BlockId, Kind};
+use crate::driver::{Field, ObjectId};
+use crate::memory::{BlockId, ObjectKind};
 use crate::sys::Fd;
 
-impl Call<'_> {
-    pub fn duplicate(&mut self, parent: Name, handle: Field<u32>, source: Name) -> Result<(), Stop> {
-        let block = match self.held.objects.kind(source) {
-            Some(Kind::Memory(block)) => {
-                self.held.blocks.add_name(block);
+impl Handler<'_> {
+    pub fn duplicate(&mut self, parent: ObjectId, handle: Field<u32>, source: ObjectId) -> Result<(), CallError> {
+        let block = match self.tables.objects.kind(source) {
+            Some(ObjectKind::Memory(block)) => {
+                self.tables.blocks.add_ref(block);
                 Some(block)
             }
             Some(_) => None,
-            None => self.adopt(self.account.share_of(source))?,
+            None => self.adopt(self.account.shared_block_of(source))?,
         };
         let outcome = self.send();
         self.settle(outcome.is_ok(), parent, handle, block);
         outcome
     }
 
-    pub fn share(&mut self, name: Name) -> Result<(), Stop> {
-        let share = self.make_shared(name)?;
+    pub fn share(&mut self, id: ObjectId) -> Result<(), CallError> {
+        let shared = self.make_shared(id)?;
         self.send()?;
-        if let Some(share) = share {
-            self.account.slice.ledger.set_origin(share, name.into());
+        if let Some(shared) = shared {
+            self.account.region.ledger.set_origin(shared, id.into());
         }
         Ok(())
     }
 
-    pub fn export(&mut self, fd: Field<i32>, objects: &[(u16, Name)]) -> Result<(), Stop> {
-        let shares = objects.iter().map(|&(_, name)| self.make_shared(name)).collect::<Result<Vec<_>, _>>()?;
+    pub fn export(&mut self, fd: Field<i32>, objects: &[(u16, ObjectId)]) -> Result<(), CallError> {
+        let shared_ids = objects.iter().map(|&(_, id)| self.make_shared(id)).collect::<Result<Vec<_>, _>>()?;
         self.send()?;
-        for (&(place, _), share) in objects.iter().zip(shares) {
+        for (&(index, _), shared) in objects.iter().zip(shared_ids) {
             // The memory is out, and cannot be followed: it stays charged for as long as this process lives.
-            if self.account.mark_export(Fd(fd.get()), place, share).is_err()
-                && let Some(share) = share
+            if self.account.mark_export(Fd(fd.get()), index, shared).is_err()
+                && let Some(shared) = shared
             {
-                self.account.hold(share)?;
+                self.account.hold(shared)?;
             }
         }
         Ok(())
     }
 
-    /// The shares are held before the driver is asked, so that they are never without a reference.
-    pub fn import(&mut self, fd: Fd, parent: Name, objects: &[(u16, Field<u32>)]) -> Result<(), Stop> {
+    /// The shared blocks are held before the driver is asked, so that they are never without a reference.
+    pub fn import(&mut self, fd: Fd, parent: ObjectId, objects: &[(u16, Field<u32>)]) -> Result<(), CallError> {
         let mut blocks = Vec::new();
-        let adopted = objects.iter().try_for_each(|&(place, handle)| {
-            // The driver makes no object for an empty place, so a handle with no share may still be another object's.
-            if let Some(block) = self.adopt(self.account.exported_share(fd, place)?)? {
+        let adopted = objects.iter().try_for_each(|&(index, handle)| {
+            // The driver makes no object for an empty index, so a handle with no shared block may still be another
+            // object's.
+            if let Some(block) = self.adopt(self.account.exported_block(fd, index)?)? {
                 blocks.push((handle, block));
             }
             Ok(())
@@ -65,24 +66,24 @@ impl Call<'_> {
         outcome
     }
 
-    fn make_shared(&mut self, name: Name) -> Result<Option<ShareId>, Refused> {
-        let Some(Kind::Memory(block)) = self.held.objects.kind(name) else { return Ok(None) };
-        self.held.blocks.share(self.account, block, self.link.fd).map(Some)
+    fn make_shared(&mut self, id: ObjectId) -> Result<Option<SharedBlockId>, Refused> {
+        let Some(ObjectKind::Memory(block)) = self.tables.objects.kind(id) else { return Ok(None) };
+        self.tables.blocks.share(self.account, block, self.link.fd).map(Some)
     }
 
-    fn adopt(&mut self, share: Option<ShareId>) -> Result<Option<BlockId>, Refused> {
-        match share {
-            Some(share) => self.held.blocks.adopt(self.account, share).map(Some),
+    fn adopt(&mut self, shared: Option<SharedBlockId>) -> Result<Option<BlockId>, Refused> {
+        match shared {
+            Some(shared) => self.tables.blocks.adopt(self.account, shared).map(Some),
             None => self.account.note_import().map(|()| None),
         }
     }
 
-    /// Gives a block its new name, or takes back the reference that was made for it.
-    fn settle(&mut self, granted: bool, parent: Name, handle: Field<u32>, block: Option<BlockId>) {
+    /// Gives a block its new handle, or takes back the reference that was made for it.
+    fn settle(&mut self, granted: bool, parent: ObjectId, handle: Field<u32>, block: Option<BlockId>) {
         if granted {
-            self.note(parent.sibling(handle.get()), parent, block.map(Kind::Memory));
+            self.note(parent.sibling(handle.get()), parent, block.map(ObjectKind::Memory));
         } else if let Some(block) = block {
-            self.held.blocks.drop_name(self.account, block);
+            self.tables.blocks.drop_ref(self.account, block);
         }
     }
 }

@@ -13,9 +13,9 @@ use crate::account::{Account, Refused};
 
 /// A set of cards, a bit for each position in the policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cards(u32);
+pub struct GpuSet(u32);
 
-impl Cards {
+impl GpuSet {
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }
@@ -29,7 +29,7 @@ impl Cards {
     }
 }
 
-impl FromIterator<usize> for Cards {
+impl FromIterator<usize> for GpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(gpus: I) -> Self {
         Self(gpus.into_iter().fold(0, |cards, gpu| cards | 1 << gpu))
     }
@@ -40,7 +40,7 @@ impl FromIterator<usize> for Cards {
 pub struct Range {
     pub start: u64,
     pub end: u64,
-    pub cards: Cards,
+    pub cards: GpuSet,
 }
 
 impl Range {
@@ -110,7 +110,7 @@ mod tests {
     use super::*;
 
     fn range(start: u64, end: u64) -> Range {
-        Range { start, end, cards: Cards(1) }
+        Range { start, end, cards: GpuSet(1) }
     }
 
     #[test]

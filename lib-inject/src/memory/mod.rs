@@ -5,5 +5,5 @@ mod managed;
 mod objects;
 
 pub use blocks::Blocks;
-pub use managed::{Cards, Managed, Range};
-pub use objects::{BlockId, Kind, Objects};
+pub use managed::{GpuSet, Managed, Range};
+pub use objects::{BlockId, ObjectKind, Objects};

@@ -4,19 +4,19 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use crate::driver::Name;
+use crate::driver::ObjectId;
 
 /// A card's position in the policy, once it has been asked for.
-pub type Card = Option<usize>;
+pub type KnownGpu = Option<usize>;
 
-/// Several objects may name one block of memory.
+/// Several objects may refer to one block of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BlockId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Device(Card),
-    Subdevice(Card),
+pub enum ObjectKind {
+    Device(KnownGpu),
+    Subdevice(KnownGpu),
     Memory(BlockId),
     Context,
     /// A channel group on a copy or video engine.
@@ -25,59 +25,59 @@ pub enum Kind {
 }
 
 #[derive(Default)]
-pub struct Objects(BTreeMap<Name, (u32, Kind)>);
+pub struct Objects(BTreeMap<ObjectId, (u32, ObjectKind)>);
 
 impl Objects {
-    pub fn insert(&mut self, name: Name, parent: u32, kind: Kind) {
-        self.0.insert(name, (parent, kind));
+    pub fn insert(&mut self, id: ObjectId, parent: u32, kind: ObjectKind) {
+        self.0.insert(id, (parent, kind));
     }
 
-    pub fn kind(&self, name: Name) -> Option<Kind> {
-        self.0.get(&name).map(|&(_, kind)| kind)
+    pub fn kind(&self, id: ObjectId) -> Option<ObjectKind> {
+        self.0.get(&id).map(|&(_, kind)| kind)
     }
 
-    pub fn set_card(&mut self, name: Name, gpu: usize) {
-        if let Some((_, Kind::Device(card) | Kind::Subdevice(card))) = self.0.get_mut(&name) {
+    pub fn set_card(&mut self, id: ObjectId, gpu: usize) {
+        if let Some((_, ObjectKind::Device(card) | ObjectKind::Subdevice(card))) = self.0.get_mut(&id) {
             *card = Some(gpu);
         }
     }
 
-    /// The subdevice through which to ask about `name`, which is one itself or is a device.
-    pub fn subdevice(&self, name: Name) -> Option<Name> {
-        match self.kind(name) {
-            Some(Kind::Subdevice(_)) => Some(name),
-            _ => self.children(name).find(|(_, kind)| matches!(kind, Kind::Subdevice(_))).map(|(name, _)| name),
+    /// The subdevice through which to ask about `id`, which is one itself or is a device.
+    pub fn subdevice(&self, id: ObjectId) -> Option<ObjectId> {
+        match self.kind(id) {
+            Some(ObjectKind::Subdevice(_)) => Some(id),
+            _ => self.children(id).find(|(_, kind)| matches!(kind, ObjectKind::Subdevice(_))).map(|(id, _)| id),
         }
     }
 
-    /// What a free of `name` takes with it, parents first.
-    pub fn subtree(&self, name: Name) -> Vec<(Name, Kind)> {
-        if name.is_client() {
-            return self.of_client(name).map(|(&name, &(_, kind))| (name, kind)).collect();
+    /// What a free of `id` takes with it, parents first.
+    pub fn subtree(&self, id: ObjectId) -> Vec<(ObjectId, ObjectKind)> {
+        if id.is_client() {
+            return self.of_client(id).map(|(&id, &(_, kind))| (id, kind)).collect();
         }
-        let Some(kind) = self.kind(name) else { return Vec::new() };
-        let mut found = vec![(name, kind)];
+        let Some(kind) = self.kind(id) else { return Vec::new() };
+        let mut found = vec![(id, kind)];
         let mut next = 0;
         while let Some(&(parent, kind)) = found.get(next) {
             // Leaves are not searched, so that freeing one block does not cost a walk over all the others.
-            if !matches!(kind, Kind::Memory(_) | Kind::Channel) {
-                found.extend(self.children(parent).filter(|&(child, _)| child != name));
+            if !matches!(kind, ObjectKind::Memory(_) | ObjectKind::Channel) {
+                found.extend(self.children(parent).filter(|&(child, _)| child != id));
             }
             next += 1;
         }
         found
     }
 
-    pub fn remove(&mut self, name: Name) {
-        self.0.remove(&name);
+    pub fn remove(&mut self, id: ObjectId) {
+        self.0.remove(&id);
     }
 
-    fn children(&self, parent: Name) -> impl Iterator<Item = (Name, Kind)> {
+    fn children(&self, parent: ObjectId) -> impl Iterator<Item = (ObjectId, ObjectKind)> {
         let children = self.of_client(parent).filter(move |(_, (handle, _))| *handle == parent.handle);
-        children.map(|(&name, &(_, kind))| (name, kind))
+        children.map(|(&id, &(_, kind))| (id, kind))
     }
 
-    fn of_client(&self, name: Name) -> impl Iterator<Item = (&Name, &(u32, Kind))> {
-        self.0.range(name.sibling(0)..=name.sibling(u32::MAX))
+    fn of_client(&self, id: ObjectId) -> impl Iterator<Item = (&ObjectId, &(u32, ObjectKind))> {
+        self.0.range(id.sibling(0)..=id.sibling(u32::MAX))
     }
 }

@@ -9,7 +9,7 @@ use core::ptr::{NonNull, null_mut};
 
 use syscalls::Errno;
 
-use super::objects::{self, Object};
+use super::elf::{self, ElfObject};
 use crate::sys::libc;
 
 /// The descriptor and the request of an `ioctl` that only the limiter's lets succeed.
@@ -28,10 +28,10 @@ pub struct Wrappers {
 ///
 /// # Safety
 /// The loader has finished relocating them, and each wrapper has its namesake's signature.
-pub unsafe fn bind(wrappers: Wrappers, chosen: impl Fn(&Object) -> bool) -> Result<(), Errno> {
+pub unsafe fn bind(wrappers: Wrappers, chosen: impl Fn(&ElfObject) -> bool) -> Result<(), Errno> {
     let (mut outcome, takes_ioctl) = (Ok(()), ioctl_is_taken());
     // The walk holds the loader's lock, so no two threads change a page's protection at once.
-    objects::each(|object| {
+    elf::each(|object| {
         for import in chosen(object).then(|| object.imports()).into_iter().flatten() {
             let ours = match import.name.to_bytes() {
                 b"ioctl" if takes_ioctl => wrappers.ioctl,
@@ -52,17 +52,18 @@ pub unsafe fn bind(wrappers: Wrappers, chosen: impl Fn(&Object) -> bool) -> Resu
 /// Whether a library that is loaded now would get an `ioctl` that never comes to the limiter's. A wrapper that passes
 /// calls on, as a tracer does, keeps its place.
 pub fn ioctl_is_taken() -> bool {
-    type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
-    // SAFETY: DEFAULT is a handle, and the symbol has that type. To anyone but the limiter, the call has a bad descriptor.
+    type IoctlFn = unsafe extern "C" fn(c_int, c_ulong, *mut c_void) -> c_int;
+    // SAFETY: DEFAULT is a handle, and the symbol has that type. To anyone but the limiter, the call has a bad
+    // descriptor.
     unsafe {
         let Some(first) = libc::symbol(libc::DEFAULT, c"ioctl") else { return false };
-        core::mem::transmute::<NonNull<c_void>, Ioctl>(first)(ECHO.0, ECHO.1, null_mut()) != 0
+        core::mem::transmute::<NonNull<c_void>, IoctlFn>(first)(ECHO.0, ECHO.1, null_mut()) != 0
     }
 }
 
 fn own_span() -> Range<usize> {
     let mut own = 0..0;
-    objects::each(|object| {
+    elf::each(|object| {
         if object.span().contains(&(own_span as *const () as usize)) {
             own = object.span();
         }

@@ -14,7 +14,7 @@ use gpuslice_region::ld_cache::{self, LIMITER_FOR_OTHER_LOADERS};
 use linux_raw_sys::general::O_RDONLY;
 
 use super::own_path::own_path;
-use super::wrappers::WRAPPERS;
+use super::wrappers::wrappers;
 use super::{binding, next};
 use crate::sys::File;
 
@@ -84,7 +84,7 @@ unsafe fn load(dlopen: Dlopen, path: &CStr, flags: c_int) -> Option<NonNull<c_vo
         let handle = open(path).or_else(|| open(&in_cache(path)?))?;
         let base = handle.cast::<usize>().read();
         // Should this fail, CUDA is refused when it starts.
-        let _ = binding::bind(WRAPPERS, |object| object.base == base);
+        let _ = binding::bind(wrappers(), |object| object.base == base);
         Some(handle)
     }
 }

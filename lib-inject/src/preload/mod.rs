@@ -2,21 +2,21 @@
 //! constructor and destructor, and its heap.
 
 mod binding;
+mod elf;
 mod loading;
 mod next;
-mod objects;
 mod own_path;
 mod per_process;
 mod runtime;
 mod sandbox;
 mod wrappers;
 
-use wrappers::{LIMITER, WRAPPERS};
+use wrappers::{LIMITER, wrappers};
 
 extern "C" fn at_load() {
     next::find();
     // SAFETY: constructors run after all that the program links is relocated. Should this fail, CUDA is refused later.
-    let _ = unsafe { binding::bind(WRAPPERS, |object| object.soname().is_some_and(loading::is_the_drivers)) };
+    let _ = unsafe { binding::bind(wrappers(), |object| object.soname().is_some_and(loading::is_the_drivers)) };
 }
 
 extern "C" fn at_exit() {

@@ -10,7 +10,7 @@ use syscalls::{Errno, Sysno, syscall};
 
 use crate::sys;
 
-type Ioctl = unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int;
+type IoctlFn = unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int;
 type Mmap = unsafe extern "C" fn(usize, usize, c_int, c_int, c_int, i64) -> u64;
 type Munmap = unsafe extern "C" fn(usize, usize) -> c_int;
 type Mount = unsafe extern "C" fn(*const c_char, *const c_char, *const c_char, c_ulong, *const c_void) -> c_int;
@@ -88,7 +88,7 @@ pub unsafe fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> Resul
     find();
     // SAFETY: the symbol has this signature; the rest is the caller's promise.
     unsafe {
-        match transmute::<*mut c_void, Option<Ioctl>>(IOCTL.1.load(Relaxed)) {
+        match transmute::<*mut c_void, Option<IoctlFn>>(IOCTL.1.load(Relaxed)) {
             Some(next) => checked(next(fd, request, argument), -1),
             None => syscall!(Sysno::ioctl, fd, request, argument).map(|result| result as c_int),
         }

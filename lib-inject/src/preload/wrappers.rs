@@ -26,12 +26,14 @@ const NVIDIA_MAJOR: u64 = 195;
 const KERNEL: Kernel = Kernel(next::ioctl);
 /// Managed memory comes and goes in steps of this size. A smaller unmap is not looked at, and so credits nothing.
 const MANAGED_STEP: usize = 2 << 20;
-pub const WRAPPERS: Wrappers = Wrappers {
-    ioctl: serve_ioctl as *const (),
-    mmap: serve_mmap as *const (),
-    mmap64: serve_mmap64 as *const (),
-    munmap: serve_munmap as *const (),
-};
+pub fn wrappers() -> Wrappers {
+    Wrappers {
+        ioctl: serve_ioctl as *const (),
+        mmap: serve_mmap as *const (),
+        mmap64: serve_mmap64 as *const (),
+        munmap: serve_munmap as *const (),
+    }
+}
 
 pub static LIMITER: PerProcess<Limiter> = PerProcess::new();
 /// Held while the limiter is opened. Finding it takes no lock, which a signal handler could meet taken.
@@ -155,7 +157,9 @@ fn start_uvm(fd: Fd) -> Result<bool, Errno> {
     };
     // SAFETY: libcuda is the caller, so it is relocated.
     unsafe {
-        binding::bind(WRAPPERS, |object| object.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcuda.so")))
+        binding::bind(wrappers(), |object| {
+            object.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcuda.so"))
+        })
     }
     .map_err(|errno| failed("mprotect", errno))?;
     UVM.store(device, Relaxed);
@@ -167,7 +171,7 @@ fn failed(call: &'static str, errno: Errno) -> Errno {
     if errno == Errno::EBADF {
         return errno;
     }
-    complain(&OpenError::Call(call, errno));
+    complain(&OpenError::Syscall(call, errno));
     Errno::EPERM
 }
 

@@ -7,7 +7,8 @@ use syscalls::{Sysno, syscall};
 
 const NS_PER_S: u64 = 1_000_000_000;
 
-/// The monotonic clock in nanoseconds, or zero if it is denied. A time namespace shifts it, so it is for this process alone.
+/// The monotonic clock in nanoseconds, or zero if it is denied. A time namespace shifts it, so it is for this process
+/// alone.
 pub fn now() -> u64 {
     read(CLOCK_MONOTONIC)
 }
@@ -36,9 +37,9 @@ impl<'a> Futex<'a> {
         Self(unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) })
     }
 
-    /// Sleeps while the word holds `seen`, until woken or for `most_ns`.
-    pub fn wait(self, seen: u64, most_ns: Option<u64>) {
-        let time = most_ns
+    /// Sleeps while the word holds `seen`, until woken or for `timeout_ns`.
+    pub fn wait(self, seen: u64, timeout_ns: Option<u64>) {
+        let time = timeout_ns
             .map(|ns| timespec { tv_sec: (ns / NS_PER_S).cast_signed(), tv_nsec: (ns % NS_PER_S).cast_signed() });
         let time = time.as_ref().map_or(core::ptr::null(), core::ptr::from_ref);
         let seen = seen & u64::from(u32::MAX);

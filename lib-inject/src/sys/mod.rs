@@ -2,20 +2,20 @@
 //!
 //! They are raw, so they touch no `errno`, are no cancellation points, and reach no other interposer.
 
-mod beacon;
 pub mod clock;
 mod file;
 pub mod libc;
 mod mutex;
 pub mod process;
+mod robust_futex;
 
 use linux_raw_sys::general::{GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK, SIGPIPE, pollfd, timespec};
 use syscalls::{Errno, Sysno, syscall};
 
-pub use beacon::keep_lit;
 pub use clock::{Futex, now};
 pub use file::{Fd, File, Lock, identity_of};
 pub use mutex::Mutex;
+pub use robust_futex::hold_robust_futex;
 
 /// Zero if the call is denied.
 pub fn pid() -> u32 {

@@ -15,7 +15,7 @@ const INVALID: u32 = 0x1f;
 pub const CARD_BYTES: u64 = 1 << 36;
 
 /// A client and a handle.
-pub type Name = (u32, u32);
+pub type ObjectId = (u32, u32);
 /// The status of a request that went wrong.
 type Answer = Result<(), u32>;
 
@@ -49,7 +49,7 @@ pub enum Mood {
 
 #[derive(Default)]
 pub struct Driver {
-    pub objects: BTreeMap<Name, Object>,
+    pub objects: BTreeMap<ObjectId, Object>,
     /// By descriptor and place.
     pub exported: BTreeMap<(c_int, u16), Kind>,
     pub mood: Option<Mood>,
@@ -103,12 +103,12 @@ impl Driver {
         sizes.collect::<BTreeMap<_, _>>().values().sum()
     }
 
-    pub fn kind(&self, name: Name) -> Result<Kind, u32> {
+    pub fn kind(&self, name: ObjectId) -> Result<Kind, u32> {
         self.objects.get(&name).map(|object| object.kind.clone()).ok_or(INVALID)
     }
 
     /// As in the real driver, a name that nothing has is no error.
-    pub fn free(&mut self, (client, handle): Name) {
+    pub fn free(&mut self, (client, handle): ObjectId) {
         self.objects.remove(&(client, handle));
         let children = self.objects.iter().filter(|(name, object)| name.0 == client && object.parent == handle);
         for child in children.map(|(&name, _)| name).collect::<Vec<_>>() {
@@ -134,7 +134,7 @@ impl Driver {
     }
 
     /// Makes an object under the handle at `offset`, or under one of its own choice if that is zero.
-    fn make(&mut self, parent: Name, block: Struct, offset: usize, kind: Kind) -> Answer {
+    fn make(&mut self, parent: ObjectId, block: Struct, offset: usize, kind: Kind) -> Answer {
         let parent = if parent.1 == 0 { (parent.0, parent.0) } else { parent };
         self.kind(parent)?;
         if block.u32(offset) == 0 {
@@ -149,7 +149,7 @@ impl Driver {
         Ok(())
     }
 
-    fn gpu(&self, name: Name) -> Result<usize, u32> {
+    fn gpu(&self, name: ObjectId) -> Result<usize, u32> {
         match self.kind(name)? {
             Kind::Device(gpu) | Kind::Subdevice(gpu) => Ok(gpu),
             _ => Err(INVALID),
@@ -172,7 +172,13 @@ impl Driver {
         self.make(parent, block, 8, kind)
     }
 
-    fn memory(&self, parent: Name, block: Struct, [flags, attr, size]: [usize; 3], extra: u64) -> Result<Kind, u32> {
+    fn memory(
+        &self,
+        parent: ObjectId,
+        block: Struct,
+        [flags, attr, size]: [usize; 3],
+        extra: u64,
+    ) -> Result<Kind, u32> {
         if block.u32(flags) & wire::VIRTUAL != 0 || block.u32(attr) & wire::ANYWHERE != 0 {
             return Ok(Kind::Other);
         }
@@ -197,7 +203,7 @@ impl Driver {
         Ok(())
     }
 
-    fn control(&mut self, command: u32, object: Name, params: Struct) -> Answer {
+    fn control(&mut self, command: u32, object: ObjectId, params: Struct) -> Answer {
         match (command, self.kind(object)?) {
             (wire::UUID, Kind::Subdevice(gpu)) => params.set(12, wire::uuid(gpu).0),
             (wire::EXPORT_ONE, _) => self.export(params.u32(16), 0, &[(object.0, params.u32(12))])?,
@@ -215,7 +221,7 @@ impl Driver {
         Ok(())
     }
 
-    fn export(&mut self, fd: u32, first: u16, names: &[Name]) -> Answer {
+    fn export(&mut self, fd: u32, first: u16, names: &[ObjectId]) -> Answer {
         let kinds = names.iter().map(|&name| (name.1 != 0).then(|| self.kind(name)).transpose());
         for (place, kind) in (first..).zip(kinds.collect::<Result<Vec<_>, _>>()?) {
             self.exported.remove(&(fd.cast_signed(), place));

@@ -12,9 +12,9 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
-use crate::driver::{DRIVER, Kind, Mood, NO_MEMORY, Name, OK};
+use crate::driver::{DRIVER, Kind, Mood, NO_MEMORY, OK, ObjectId};
 use crate::slice::{LIMITS, Process, Slice};
-use crate::wire::{self, Form, Location, PAGE, Request};
+use crate::wire::{self, DriverCall, Form, Location, PAGE};
 
 const GPUS: [usize; 2] = [0, 1];
 
@@ -106,16 +106,16 @@ struct World {
     /// The cards to which each managed page of each process may move.
     managed: [BTreeMap<u64, BTreeSet<usize>>; 3],
     /// For each memory, the name that other processes were last allowed to duplicate.
-    shared: BTreeSet<Name>,
+    shared: BTreeSet<ObjectId>,
 }
 
-fn objects(wanted: impl Fn(Name, &Kind) -> bool) -> Vec<Name> {
+fn objects(wanted: impl Fn(ObjectId, &Kind) -> bool) -> Vec<ObjectId> {
     DRIVER.with_borrow(|driver| {
         driver.objects.iter().filter(|&(&name, object)| wanted(name, &object.kind)).map(|(&name, _)| name).collect()
     })
 }
 
-fn pick(names: &[Name], index: Index) -> Option<Name> {
+fn pick(names: &[ObjectId], index: Index) -> Option<ObjectId> {
     (!names.is_empty()).then(|| *index.get(names))
 }
 
@@ -133,7 +133,7 @@ impl World {
         self.processes[step.process].wraps = step.wrapped;
         let process = &self.processes[step.process];
         let device = process.device(step.client, step.gpu);
-        let is_own = |name: Name| process.clients.contains(&name.0);
+        let is_own = |name: ObjectId| process.clients.contains(&name.0);
         let memory = objects(|name, kind| is_own(name) && matches!(kind, Kind::Memory(_)));
         let send = |request| {
             DRIVER.with_borrow_mut(|driver| driver.mood = step.mood);
@@ -152,37 +152,37 @@ impl World {
                     _ => 0,
                 };
                 let fits = location != Location::Card || self.fits(step.gpu, bytes.next_multiple_of(PAGE) + extra);
-                let status = send(Request::memory(device, handle, form, location, bytes));
+                let status = send(DriverCall::memory(device, handle, form, location, bytes));
                 assert_eq!(status != Ok(NO_MEMORY), fits, "{status:?}");
             }
             Action::MakeContext => {
                 let pages = self.managed[step.process].values().filter(|cards| !cards.contains(&step.gpu)).count();
                 let fits = self.fits(step.gpu, pages as u64 * PAGE);
-                let status = process.send(Request::alloc(device, 0, wire::GROUP, &[0, 0, 0, 1]));
+                let status = process.send(DriverCall::alloc(device, 0, wire::GROUP, &[0, 0, 0, 1]));
                 assert_eq!(status, Ok(if fits { OK } else { NO_MEMORY }));
                 for cards in self.managed[step.process].values_mut().filter(|_| fits) {
                     cards.insert(step.gpu);
                 }
             }
-            Action::Free(index) => pass(Request::free(*index.get(&objects(|name, _| is_own(name))))),
+            Action::Free(index) => pass(DriverCall::free(*index.get(&objects(|name, _| is_own(name))))),
             Action::FreeByHeap(index) => {
                 let Some(name) = pick(&memory, index) else { return };
-                pass(Request::heap((name.0, 0), wire::HEAP_FREE, name.1));
+                pass(DriverCall::heap((name.0, 0), wire::HEAP_FREE, name.1));
             }
             Action::FreeUnseenAndReuse(index) => {
                 let Some(name) = pick(&memory, index) else { return };
                 DRIVER.with_borrow_mut(|driver| driver.free(name));
-                process.must(Request::alloc((name.0, name.0), name.1, wire::HOST_MEMORY, &[]));
+                process.must(DriverCall::alloc((name.0, name.0), name.1, wire::HOST_MEMORY, &[]));
                 self.shared.remove(&name);
             }
             Action::Duplicate { source, handle } => {
                 let sources: Vec<_> = memory.iter().chain(&self.shared).copied().collect();
                 let Some(source) = pick(&sources, source) else { return };
-                pass(Request::duplicate(device, handle, source));
+                pass(DriverCall::duplicate(device, handle, source));
             }
             Action::Share(index) => {
                 let Some(name) = pick(&memory, index) else { return };
-                if send(Request::share(name)) == Ok(OK) {
+                if send(DriverCall::share(name)) == Ok(OK) {
                     let Ok(Kind::Memory(this)) = DRIVER.with_borrow(|driver| driver.kind(name)) else { return };
                     let twins = objects(|_, kind| matches!(kind, Kind::Memory(other) if Rc::ptr_eq(other, &this)));
                     self.shared.retain(|name| !twins.contains(name));
@@ -194,10 +194,10 @@ impl World {
                 let memory: Vec<_> = memory.into_iter().filter(|name| name.0 == client).collect();
                 let handles: Vec<_> =
                     objects.iter().map(|index| index.map_or(0, |index| index.get(&memory).1)).collect();
-                pass(Request::export(client, self.slice.descriptor(descriptor), first, &handles));
+                pass(DriverCall::export(client, self.slice.descriptor(descriptor), first, &handles));
             }
             Action::Import { descriptor, first, ref handles } => {
-                pass(Request::import(device, self.slice.descriptor(descriptor), first, handles));
+                pass(DriverCall::import(device, self.slice.descriptor(descriptor), first, handles));
             }
             Action::Close(descriptor) => self.slice.close(descriptor),
             Action::Map { page, pages } => self.map(step, page, pages),

@@ -12,8 +12,8 @@ use gpuslice_region::ledger::{self, Source, TOKEN_SPAN, Usage};
 use gpuslice_region::{GpuPolicy, LEDGER_FILE, LogLevel, POLICY_FILE, Policy, policy_file};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::driver::{self, DRIVER, Driver, Kind, Name, OK};
-use crate::wire::{self, PAGE, Request};
+use crate::driver::{self, DRIVER, Driver, Kind, OK, ObjectId};
+use crate::wire::{self, DriverCall, PAGE};
 
 pub const LIMITS: [u64; 2] = [24 * PAGE, 16 * PAGE];
 
@@ -96,42 +96,42 @@ impl Slice {
 
 impl Process {
     /// Gives the request's status.
-    pub fn send(&self, mut request: Request) -> Result<u32, Errno> {
+    pub fn send(&self, mut request: DriverCall) -> Result<u32, Errno> {
         self.call(&mut request)
     }
 
     #[track_caller]
-    pub fn must(&self, request: Request) {
+    pub fn must(&self, request: DriverCall) {
         assert_eq!(self.send(request), Ok(OK));
     }
 
     /// A client's device for a card. Whatever is missing is made, under a handle that may have been another card's.
-    pub fn device(&self, client: usize, gpu: usize) -> Name {
+    pub fn device(&self, client: usize, gpu: usize) -> ObjectId {
         let client = self.clients[client];
         let kind = |handle| DRIVER.with_borrow(|driver| driver.kind((client, handle)));
         if kind(client).is_err() {
-            self.must(Request::alloc((0, 0), client, wire::CLIENT, &[]));
+            self.must(DriverCall::alloc((0, 0), client, wire::CLIENT, &[]));
         }
         if let Some(found) = (1..=2).find(|&handle| matches!(kind(handle), Ok(Kind::Device(card)) if card == gpu)) {
             return (client, found);
         }
         let handle = (1..=2).find(|&handle| kind(handle).is_err()).unwrap();
-        self.must(Request::alloc((client, client), handle, wire::DEVICE, &[gpu.try_into().unwrap()]));
+        self.must(DriverCall::alloc((client, client), handle, wire::DEVICE, &[gpu.try_into().unwrap()]));
         // The other device has none, so that the limiter must make its own.
         if handle == 1 {
-            self.must(Request::alloc((client, handle), 3, wire::SUBDEVICE, &[]));
+            self.must(DriverCall::alloc((client, handle), 3, wire::SUBDEVICE, &[]));
         }
         (client, handle)
     }
 
     /// The total and the free memory that the program is shown.
     pub fn figures(&self, gpu: usize) -> [u64; 2] {
-        let mut request = Request::heap(self.device(0, gpu), wire::HEAP_INFO, 0);
+        let mut request = DriverCall::heap(self.device(0, gpu), wire::HEAP_INFO, 0);
         assert_eq!(self.call(&mut request), Ok(OK));
         [24, 32].map(|offset| u64::from_le_bytes(*request.bytes[offset..].first_chunk().unwrap()))
     }
 
-    fn call(&self, request: &mut Request) -> Result<u32, Errno> {
+    fn call(&self, request: &mut DriverCall) -> Result<u32, Errno> {
         if !request.params.is_empty() {
             wire::put(&mut request.bytes, 16, (request.params.as_mut_ptr() as u64).to_le_bytes());
         }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use gpuslice_region::GpuUuid;
 
-use crate::driver::Name;
+use crate::driver::ObjectId;
 
 pub const FREE: u64 = 0x29;
 pub const CONTROL: u64 = 0x2a;
@@ -112,7 +112,7 @@ pub enum Location {
     Virtual,
 }
 
-pub struct Request {
+pub struct DriverCall {
     pub number: u64,
     pub bytes: Vec<u8>,
     /// What the pointer at byte 16 leads to, if there is one.
@@ -129,7 +129,7 @@ fn words(size: usize, first: &[u32]) -> Vec<u8> {
     bytes
 }
 
-impl Request {
+impl DriverCall {
     fn plain(number: u64, size: usize, first: &[u32]) -> Self {
         Self { number, bytes: words(size, first), params: Vec::new() }
     }
@@ -139,11 +139,11 @@ impl Request {
         Self { params, ..Self::plain(CONTROL, 32, &[client, client, command, 0, 0, 0, size]) }
     }
 
-    pub fn alloc(parent: Name, handle: u32, class: u32, params: &[u32]) -> Self {
+    pub fn alloc(parent: ObjectId, handle: u32, class: u32, params: &[u32]) -> Self {
         Self { params: words(128, params), ..Self::plain(ALLOC, 48, &[parent.0, parent.1, handle, class]) }
     }
 
-    pub fn memory(parent: Name, handle: u32, form: Form, location: Location, bytes: u64) -> Self {
+    pub fn memory(parent: ObjectId, handle: u32, form: Form, location: Location, bytes: u64) -> Self {
         let class = if location == Location::Card { VIDEO_MEMORY } else { HOST_MEMORY };
         let mut request = Self::alloc(parent, handle, class, &[]);
         let (block, [flags, attr, size]) = match form {
@@ -169,21 +169,21 @@ impl Request {
         request
     }
 
-    pub fn heap(parent: Name, function: u32, handle: u32) -> Self {
+    pub fn heap(parent: ObjectId, function: u32, handle: u32) -> Self {
         let mut request = Self::plain(HEAP, 184, &[parent.0, parent.1, function]);
         put(&mut request.bytes, 44, handle.to_le_bytes());
         request
     }
 
-    pub fn free(name: Name) -> Self {
+    pub fn free(name: ObjectId) -> Self {
         Self::plain(FREE, 16, &[name.0, 0, name.1])
     }
 
-    pub fn duplicate(parent: Name, handle: u32, source: Name) -> Self {
+    pub fn duplicate(parent: ObjectId, handle: u32, source: ObjectId) -> Self {
         Self::plain(DUPLICATE, 28, &[parent.0, parent.1, handle, source.0, source.1])
     }
 
-    pub fn share(name: Name) -> Self {
+    pub fn share(name: ObjectId) -> Self {
         Self::plain(SHARE, 24, &[name.0, name.1])
     }
 
@@ -199,7 +199,7 @@ impl Request {
         Self::control(client, EXPORT, params)
     }
 
-    pub fn import(parent: Name, fd: c_int, first: u16, handles: &[u32]) -> Self {
+    pub fn import(parent: ObjectId, fd: c_int, first: u16, handles: &[u32]) -> Self {
         if let (0, &[handle]) = (first, handles) {
             return Self::control(parent.0, IMPORT_ONE, words(20, &[fd.cast_unsigned(), 1, 0, parent.1, handle]));
         }

@@ -1,7 +1,7 @@
 //! The protocol that grants a charge, and the sweep that clears what the dead have left.
 
 use super::layout::{self, AMOUNT, GpuWord};
-use super::shares::{Share, ShareId};
+use super::shared_blocks::{SharedBlock, SharedBlockId};
 use super::slots::{Charge, Ledger, SlotId, bytes_word, contexts_word};
 use crate::Words;
 
@@ -14,25 +14,25 @@ pub struct Refusal {
 /// The kernel's word on who still lives. In doubt, the answer is yes.
 pub trait Liveness {
     fn slot_lives(&self, slot: SlotId) -> bool;
-    fn share_lives(&self, id: ShareId, share: &Share) -> bool;
+    fn block_lives(&self, id: SharedBlockId, block: &SharedBlock) -> bool;
 }
 
 impl<W: Words> Ledger<W> {
     /// Grants a charge if the slice stays within `limit`.
     ///
-    /// The claim is written first and then confirmed by moving the card's turn on. The turn only moves if nobody was
-    /// granted anything since the sum was taken, so no two processes get the same room. A claim is only withdrawn when
+    /// The charge is written first and then confirmed by moving the card's generation on. That only moves if nobody was
+    /// granted anything since the sum was taken, so no two processes get the same room. A charge is only withdrawn when
     /// another was granted, so of those that race for the last room, one gets it.
     pub fn charge(&self, slot: SlotId, charge: Charge, limit: u64, live: &impl Liveness) -> Result<(), Refusal> {
-        let turn = layout::gpu(charge.gpu, GpuWord::Turn);
+        let generation = layout::gpu(charge.gpu, GpuWord::Generation);
         let mut swept = false;
         loop {
-            let seen = self.0.load(turn);
+            let seen = self.0.load(generation);
             let used = self.used(charge.gpu);
             let total = used.saturating_add(charge.bytes);
             if total <= limit.min(AMOUNT) {
                 self.add(slot, charge);
-                if self.0.replace(turn, seen, seen.wrapping_add(1)) {
+                if self.0.replace(generation, seen, seen.wrapping_add(1)) {
                     return Ok(());
                 }
                 self.credit(slot, charge);
@@ -49,18 +49,18 @@ impl<W: Words> Ledger<W> {
     /// Adds a charge whatever the limit, for memory that the process already has.
     pub fn force(&self, slot: SlotId, charge: Charge) {
         self.add(slot, charge);
-        self.0.update(layout::gpu(charge.gpu, GpuWord::Turn), |turn| turn.wrapping_add(1));
+        self.0.update(layout::gpu(charge.gpu, GpuWord::Generation), |generation| generation.wrapping_add(1));
     }
 
     /// Records the present use as a peak, once the driver has granted it too.
     ///
-    /// The sum may hold claims that are about to be withdrawn, so it counts only as far as `limit`.
+    /// The sum may hold charges that are about to be withdrawn, so it counts only as far as `limit`.
     pub fn note_peak(&self, gpu: usize, limit: u64, live: &impl Liveness) {
         let peak = layout::gpu(gpu, GpuWord::PeakBytes);
         // A peak must leave out the dead, and finding them may cost a system call for each slot. A slice of many
         // processes therefore looks only at every so many charges, which keeps their cost level.
-        let entries = (self.slots_taken() + self.share_ids().count()) as u64;
-        let due = self.0.load(layout::gpu(gpu, GpuWord::Turn)).is_multiple_of(entries / 16 + 1);
+        let entries = (self.slots_taken() + self.block_ids().count()) as u64;
+        let due = self.0.load(layout::gpu(gpu, GpuWord::Generation)).is_multiple_of(entries / 16 + 1);
         if due && self.used(gpu).min(limit) > self.0.load(peak) {
             self.sweep(gpu, live);
             let used = self.used(gpu).min(limit);
@@ -75,26 +75,26 @@ impl<W: Words> Ledger<W> {
 
     /// The sum of all charges on a card, with those of the dead until they are [swept](Self::sweep).
     pub fn used(&self, gpu: usize) -> u64 {
-        // Slots before shares: memory on its way from one to the other is then seen at least once.
+        // Slots before shared blocks: memory on its way from one to the other is then seen at least once.
         let slots = self.slots().map(|slot| self.0.load(bytes_word(slot, gpu)) & AMOUNT).sum::<u64>();
-        let shares = self.shares().filter(|(_, share)| share.charge.gpu == gpu);
-        slots + shares.map(|(_, share)| share.charge.bytes).sum::<u64>()
+        let blocks = self.shared_blocks().filter(|(_, block)| block.charge.gpu == gpu);
+        slots + blocks.map(|(_, block)| block.charge.bytes).sum::<u64>()
     }
 
-    /// Clears what dead processes and unreferenced shares left on a card.
+    /// Clears what dead processes and unreferenced shared blocks left on a card.
     pub fn sweep(&self, gpu: usize, live: &impl Liveness) {
         for slot in self.slots() {
             self.clear_unless(bytes_word(slot, gpu), || live.slot_lives(slot));
             self.clear_unless(contexts_word(slot, gpu), || live.slot_lives(slot));
         }
-        for id in self.share_ids() {
-            self.sweep_share(id, live);
+        for id in self.block_ids() {
+            self.sweep_block(id, live);
         }
     }
 
-    /// Clears a share if nothing refers to it any more.
-    pub fn sweep_share(&self, id: ShareId, live: &impl Liveness) {
-        let lives = || self.share(id).is_none_or(|share| live.share_lives(id, &share));
-        self.clear_unless(layout::share(id.0) + layout::SHARE_BYTES, lives);
+    /// Clears a shared block if nothing refers to it any more.
+    pub fn sweep_block(&self, id: SharedBlockId, live: &impl Liveness) {
+        let lives = || self.shared_block(id).is_none_or(|block| live.block_lives(id, &block));
+        self.clear_unless(layout::block(id.0) + layout::BLOCK_BYTES, lives);
     }
 }

@@ -5,7 +5,7 @@ use super::slots::{Ledger, SlotId, contexts_word};
 use crate::{MAX_GPUS, Words};
 
 /// No reading or count is set further ahead than this. A time beyond it is from before the clock was set back.
-const FURTHEST_AHEAD_NS: u64 = 2_000_000_000;
+const MAX_AHEAD_NS: u64 = 2_000_000_000;
 /// A meter that nobody has read for this long may be given to another card or cap.
 const ABANDONED_NS: u64 = 60_000_000_000;
 
@@ -90,7 +90,7 @@ impl<W: Words> Ledger<W> {
     }
 
     /// Takes a reading for the caller alone, if one is due by the time `by`, and sets the time of the one after it.
-    pub fn claim_reading(&self, meter: MeterId, by: u64, next: u64) -> bool {
+    pub fn take_reading(&self, meter: MeterId, by: u64, next: u64) -> bool {
         let due = self.next_reading(meter);
         unless_ahead(due, by) <= by && self.0.replace(layout::meter(meter.0, MeterWord::NextReading), due, next)
     }
@@ -121,5 +121,5 @@ impl<W: Words> Ledger<W> {
 }
 
 fn unless_ahead(time: u64, now: u64) -> u64 {
-    if time.saturating_sub(now) > FURTHEST_AHEAD_NS { 0 } else { time }
+    if time.saturating_sub(now) > MAX_AHEAD_NS { 0 } else { time }
 }

@@ -6,21 +6,21 @@ pub const VERSION: u64 = 1;
 /// The most processes of one slice that use the GPU at once.
 pub const MAX_SLOTS: usize = 4096;
 /// The most allocations of one slice that are exported at once.
-pub const MAX_SHARES: usize = 16384;
+pub const MAX_SHARED_BLOCKS: usize = 16384;
 /// The file's length in bytes. It is sparse: a small slice touches three pages.
-pub const SIZE: usize = (SHARES + MAX_SHARES * SHARE_WORDS) * 8;
+pub const SIZE: usize = (BLOCKS + MAX_SHARED_BLOCKS * BLOCK_WORDS) * 8;
 /// The most meters of one slice. It has one for each card and cap, since a pod's containers can differ in their caps.
 pub const MAX_METERS: usize = 20;
 /// The words of a meter whose meaning is the gate's own.
 pub const METER_STATE_WORDS: usize = 6;
-/// A share's token is a multiple of this: two bytes for each place of an exported descriptor, so that the kernel
-/// never joins the locks of neighbouring places.
+/// A shared block's token is a multiple of this: two bytes for each index of an exported descriptor, so that the kernel
+/// never joins the locks of neighbouring indices.
 pub const TOKEN_SPAN: u64 = 2 << 16;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"gsLEDGER");
-/// How many slots and shares were ever taken, which bounds every scan.
+/// How many slots and shared blocks were ever taken, which bounds every scan.
 pub const SLOTS_TAKEN: usize = 2;
-pub const SHARES_TAKEN: usize = 3;
+pub const BLOCKS_TAKEN: usize = 3;
 /// How many contexts were ever made.
 pub const CONTEXTS_MADE: usize = 4;
 /// A bit for each card whose channels are known to show work that they have not begun.
@@ -31,36 +31,36 @@ const METERS: usize = GPUS + MAX_GPUS * GPU_WORDS;
 const METER_WORDS: usize = MeterWord::State as usize + METER_STATE_WORDS;
 pub const SLOTS: usize = 512;
 pub const SLOT_WORDS: usize = 40;
-pub const SHARES: usize = SLOTS + MAX_SLOTS * SLOT_WORDS;
-pub const SHARE_WORDS: usize = 8;
+pub const BLOCKS: usize = SLOTS + MAX_SLOTS * SLOT_WORDS;
+pub const BLOCK_WORDS: usize = 8;
 
 // In a slot.
 pub const SLOT_EPOCH: usize = 0;
 pub const SLOT_PID: usize = 1;
 pub const SLOT_PID_NAMESPACE: usize = 2;
 /// A robust futex in the low half: a thread's ID for as long as that thread lives.
-pub const SLOT_BEACON: usize = 3;
+pub const SLOT_ROBUST_FUTEX: usize = 3;
 /// The slot's epoch, once its process has imported memory from outside the slice.
 pub const SLOT_IMPORTED: usize = 4;
 pub const SLOT_BYTES: usize = 8;
 pub const SLOT_CONTEXTS: usize = SLOT_BYTES + MAX_GPUS;
 
-// In a share.
-pub const SHARE_BYTES: usize = 0;
-pub const SHARE_GPU: usize = 1;
-pub const SHARE_TOKEN: usize = 2;
-pub const SHARE_NODE: usize = 3;
-pub const SHARE_ORIGIN: usize = 4;
-pub const SHARE_OWNER: usize = 5;
+// In a shared block.
+pub const BLOCK_BYTES: usize = 0;
+pub const BLOCK_GPU: usize = 1;
+pub const BLOCK_TOKEN: usize = 2;
+pub const BLOCK_NODE: usize = 3;
+pub const BLOCK_ORIGIN: usize = 4;
+pub const BLOCK_OWNER: usize = 5;
 /// One word for each kind of [`Holder`](super::Holder), written as the owner is; zero for nobody.
-pub const SHARE_HOLDERS: core::ops::Range<usize> = 6..8;
+pub const BLOCK_HOLDERS: core::ops::Range<usize> = 6..8;
 
 /// The words that a slice keeps for each card. The other nine are not free: the limiter of release 0.1.0, which may run
 /// in the same pod, has its meter there.
 #[derive(Clone, Copy, Debug)]
 pub enum GpuWord {
     /// Raised by each charge that is granted.
-    Turn,
+    Generation,
     PeakBytes,
     Refusals,
     LastRefusedBytes,
@@ -108,8 +108,8 @@ pub const fn slot(slot: usize) -> usize {
     SLOTS + slot * SLOT_WORDS
 }
 
-pub const fn share(share: usize) -> usize {
-    SHARES + share * SHARE_WORDS
+pub const fn block(block: usize) -> usize {
+    BLOCKS + block * BLOCK_WORDS
 }
 
 /// An amount lies in the low 48 bits of its word. The high 16 count the word's owners, so that whoever clears what a

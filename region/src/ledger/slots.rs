@@ -6,8 +6,8 @@ use super::layout::{self, AMOUNT, MAX_SLOTS, next_owner, with_amount};
 use crate::words::count;
 use crate::{MAX_GPUS, Words};
 
-/// So many processes are no crowd. The first so many slots have no beacon, which takes a thread.
-pub const FEW: usize = 16;
+/// Asking about so many locks is cheap. The first so many slots have no robust futex, which takes a thread.
+pub const FEW_SLOTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SlotId(pub usize);
@@ -38,20 +38,20 @@ impl<W: Words> Ledger<W> {
 
     /// Every slot, in the order in which a newcomer should try to lock them.
     ///
-    /// Used slots come first, which keeps sums short. But each try makes the kernel walk all the locks, so in a crowd
-    /// only the first few are tried, and a few from a place that `random` picks, before a new one.
+    /// Used slots come first, which keeps sums short. But each try makes the kernel walk all the locks, so of many
+    /// slots only the first few are tried, and a few from where `random` picks, before a new one.
     pub fn slots_to_try(&self, random: u64) -> impl Iterator<Item = SlotId> + use<W> {
         let used = self.slots_taken();
-        let first = used.min(FEW);
+        let first = used.min(FEW_SLOTS);
         let start = first + count(random % (used - first).max(1) as u64, used);
-        let picked = (start..used).chain(first..start).take(FEW);
+        let picked = (start..used).chain(first..start).take(FEW_SLOTS);
         (0..first).chain(picked).chain(used..MAX_SLOTS).chain(0..used).map(SlotId)
     }
 
     /// Makes a slot the caller's, who has just locked it.
     pub fn occupy(&self, slot: SlotId, pid: u32, pid_namespace: u64) {
         let start = layout::slot(slot.0);
-        self.0.store(start + layout::SLOT_BEACON, 0);
+        self.0.store(start + layout::SLOT_ROBUST_FUTEX, 0);
         for index in start + layout::SLOT_BYTES..start + layout::SLOT_WORDS {
             self.0.update(index, next_owner);
         }
@@ -61,10 +61,11 @@ impl<W: Words> Ledger<W> {
         self.0.update(layout::SLOTS_TAKEN, |taken| taken.max(slot.0 as u64 + 1));
     }
 
-    /// Whether the slot's process has a thread that keeps its [beacon](Self::beacon), as far as the kernel has said.
-    pub fn is_lit(&self, slot: SlotId) -> bool {
+    /// Whether the slot's process has a thread that holds its [robust futex](Self::robust_futex), as far as the kernel
+    /// has said.
+    pub fn is_alive(&self, slot: SlotId) -> bool {
         const THREAD_ID: u64 = (1 << 30) - 1;
-        self.0.load(layout::slot(slot.0) + layout::SLOT_BEACON) & THREAD_ID != 0
+        self.0.load(layout::slot(slot.0) + layout::SLOT_ROBUST_FUTEX) & THREAD_ID != 0
     }
 
     /// One more than the highest slot that was ever taken.
@@ -96,8 +97,8 @@ impl<W: Words> Ledger<W> {
 
 impl<'a> Ledger<&'a [AtomicU64]> {
     /// The word that a slot's process may have the kernel clear at its end.
-    pub fn beacon(&self, slot: SlotId) -> Option<&'a AtomicU64> {
-        self.0.get(layout::slot(slot.0) + layout::SLOT_BEACON)
+    pub fn robust_futex(&self, slot: SlotId) -> Option<&'a AtomicU64> {
+        self.0.get(layout::slot(slot.0) + layout::SLOT_ROBUST_FUTEX)
     }
 }
 

@@ -4,8 +4,8 @@ use alloc::collections::BTreeMap;
 use alloc::vec;
 use alloc::vec::Vec;
 
-use super::layout::{self, AMOUNT, GpuWord, MAX_SHARES, MAX_SLOTS, owner_word};
-use super::shares::{ShareId, read_share};
+use super::layout::{self, AMOUNT, GpuWord, MAX_SHARED_BLOCKS, MAX_SLOTS, owner_word};
+use super::shared_blocks::{SharedBlockId, read_block};
 use super::slots::SlotId;
 use crate::MAX_GPUS;
 use crate::words::{count, word_at};
@@ -80,15 +80,15 @@ pub fn read(source: &impl Source) -> Option<Usage> {
     }
 
     let mut ownerless = [0; MAX_GPUS];
-    let shares = count(word_at(&head, layout::SHARES_TAKEN), MAX_SHARES);
-    let shares = copy(source, layout::SHARES, shares * layout::SHARE_WORDS);
-    for (index, words) in shares.chunks(layout::SHARE_WORDS * 8).enumerate() {
-        let Some(share) = read_share(|index| word_at(words, index)) else { continue };
-        let named = layout::SHARE_HOLDERS.map(|word| word_at(words, word));
+    let blocks = count(word_at(&head, layout::BLOCKS_TAKEN), MAX_SHARED_BLOCKS);
+    let blocks = copy(source, layout::BLOCKS, blocks * layout::BLOCK_WORDS);
+    for (index, words) in blocks.chunks(layout::BLOCK_WORDS * 8).enumerate() {
+        let Some(block) = read_block(|index| word_at(words, index)) else { continue };
+        let named = layout::BLOCK_HOLDERS.map(|word| word_at(words, word));
         let is_held = named.filter(|&holder| holder != 0).any(|holder| processes.contains_key(&holder));
-        if is_held || source.is_locked(ShareId(index).lock_offset()) || source.is_exported(share.token) {
-            let owner = processes.get_mut(&word_at(words, layout::SHARE_OWNER));
-            owner.map_or(&mut ownerless, |owner| &mut owner.used_bytes)[share.charge.gpu] += share.charge.bytes;
+        if is_held || source.is_locked(SharedBlockId(index).lock_offset()) || source.is_exported(block.token) {
+            let owner = processes.get_mut(&word_at(words, layout::BLOCK_OWNER));
+            owner.map_or(&mut ownerless, |owner| &mut owner.used_bytes)[block.charge.gpu] += block.charge.bytes;
         }
     }
 

@@ -3,7 +3,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::MAX_GPUS;
 use gpuslice_region::ledger::{
-    self, Charge, GpuUsage, Holder, Ledger, Liveness, ProcessUsage, Share, ShareId, SlotId, Source,
+    self, Charge, GpuUsage, Holder, Ledger, Liveness, ProcessUsage, SharedBlock, SharedBlockId, SlotId, Source,
 };
 
 use crate::file;
@@ -11,11 +11,11 @@ use crate::file;
 const WORDS: usize = 295_424;
 const FIRST_OWNER: u64 = 1 << 48;
 const SLOT: usize = 552;
-const SHARE: usize = 164_368;
+const BLOCK: usize = 164_368;
 const HOUR: u64 = 3_600_000_000_000;
 /// Where the limiter of release 0.1.0 keeps card 1's meter, which nothing else reads.
 const FIRST_METER: std::ops::Range<usize> = 39..48;
-/// On card 1, slot 1 holds 700 bytes and a context, and has moved 300 more to share 2.
+/// On card 1, slot 1 holds 700 bytes and a context, and has moved 300 more to shared block 2.
 const VERSION_1: [(usize, u64); 25] = [
     (0, u64::from_le_bytes(*b"gsLEDGER")),
     (1, 1),
@@ -36,12 +36,12 @@ const VERSION_1: [(usize, u64); 25] = [
     (SLOT + 2, 4_026_531_836),
     (SLOT + 9, FIRST_OWNER | 700),
     (SLOT + 25, FIRST_OWNER | 1),
-    (SHARE, FIRST_OWNER | 300),
-    (SHARE + 1, 1),
-    (SHARE + 2, 1 << 61),
-    (SHARE + 3, 6),
-    (SHARE + 4, 7),
-    (SHARE + 5, 1 << 16 | 1),
+    (BLOCK, FIRST_OWNER | 300),
+    (BLOCK + 1, 1),
+    (BLOCK + 2, 1 << 61),
+    (BLOCK + 3, 6),
+    (BLOCK + 4, 7),
+    (BLOCK + 5, 1 << 16 | 1),
 ];
 
 struct File {
@@ -74,7 +74,7 @@ impl Liveness for Everyone {
         self.0
     }
 
-    fn share_lives(&self, _: ShareId, _: &Share) -> bool {
+    fn block_lives(&self, _: SharedBlockId, _: &SharedBlock) -> bool {
         self.0
     }
 }
@@ -95,7 +95,11 @@ fn version_1_is_written_as_it_was_released() {
     ledger.set_contexts(slot, 1, 1);
     ledger.note_held(1, 20, 50);
     ledger.set_utilisation(1, Some(2500));
-    ledger.move_to_share(slot, ShareId(2), &Share { charge: charge(300), token: 1 << 61, node: 6, origin: 7 });
+    ledger.move_to_block(
+        slot,
+        SharedBlockId(2),
+        &SharedBlock { charge: charge(300), token: 1 << 61, node: 6, origin: 7 },
+    );
 
     let words = words.iter().map(|word| word.load(Relaxed)).enumerate();
     let written: Vec<_> = words.filter(|&(_, word)| word != 0 && word != FIRST_OWNER).collect();
@@ -125,7 +129,7 @@ fn each_card_and_cap_has_one_meter_and_only_an_abandoned_one_is_given_away() {
     ledger.set_meter_state(meters[1], [7; 6]);
     assert_eq!((ledger.meter_for(0, 2, HOUR), ledger.meter_for(1, 2, HOUR)), (Some(meters[1]), None));
 
-    assert!(ledger.claim_reading(meters[0], 2 * HOUR, 2 * HOUR));
+    assert!(ledger.take_reading(meters[0], 2 * HOUR, 2 * HOUR));
     assert_eq!(ledger.meter_for(1, 2, 2 * HOUR), Some(meters[1]));
     assert_eq!(ledger.meter_state(meters[1]), [0; 6]);
 }
@@ -139,12 +143,12 @@ fn time_that_two_processes_want_counts_once_and_a_clock_that_is_set_back_stops_n
         ledger.note_wanted(meter, from, to, |ns| ns / 4);
     }
     assert_eq!(ledger.wanted_ns(meter), 15 + 25);
-    assert!(!ledger.claim_reading(meter, HOUR - 1, HOUR) && ledger.claim_reading(meter, 100, 200));
+    assert!(!ledger.take_reading(meter, HOUR - 1, HOUR) && ledger.take_reading(meter, 100, 200));
 }
 
 #[test]
 fn version_1_is_read_as_it_was_released() {
-    let locked = |offset| [SLOT, SHARE].map(|word| word as u64 * 8).contains(&offset);
+    let locked = |offset| [SLOT, BLOCK].map(|word| word as u64 * 8).contains(&offset);
     let usage = ledger::read(&File { bytes: file(WORDS, &VERSION_1), locked, exported: false }).unwrap();
     let used_bytes = std::array::from_fn(|gpu| if gpu == 1 { 1000 } else { 0 });
     assert_eq!(
@@ -165,31 +169,31 @@ fn version_1_is_read_as_it_was_released() {
 #[test]
 fn beacons_and_holders_lie_where_version_1_has_them() {
     let words = mapped(&file(WORDS, &VERSION_1));
-    let (ledger, slot, share) = (Ledger::open(&words[..]).unwrap(), SlotId(1), ShareId(2));
-    ledger.beacon(slot).unwrap().store(12, Relaxed);
-    ledger.note_holder(share, Holder::Exporter, slot);
-    ledger.note_holder(share, Holder::LastImporter, slot);
-    assert_eq!([SLOT + 3, SHARE + 6, SHARE + 7].map(|word| words[word].load(Relaxed)), [12, 1 << 16 | 1, 1 << 16 | 1]);
-    assert!(ledger.is_lit(slot) && ledger.holders(share).eq([slot, slot]));
+    let (ledger, slot, block) = (Ledger::open(&words[..]).unwrap(), SlotId(1), SharedBlockId(2));
+    ledger.robust_futex(slot).unwrap().store(12, Relaxed);
+    ledger.note_holder(block, Holder::Exporter, slot);
+    ledger.note_holder(block, Holder::LastImporter, slot);
+    assert_eq!([SLOT + 3, BLOCK + 6, BLOCK + 7].map(|word| words[word].load(Relaxed)), [12, 1 << 16 | 1, 1 << 16 | 1]);
+    assert!(ledger.is_alive(slot) && ledger.holders(block).eq([slot, slot]));
 
     // What the kernel leaves of a robust futex.
     words[SLOT + 3].store(1 << 30, Relaxed);
-    assert!(!ledger.is_lit(slot));
+    assert!(!ledger.is_alive(slot));
 }
 
 #[test]
 fn a_slots_next_owner_inherits_neither_its_beacon_nor_its_holds() {
-    let signs = [(SLOT + 3, 12), (SHARE + 6, 1 << 16 | 1)];
+    let signs = [(SLOT + 3, 12), (BLOCK + 6, 1 << 16 | 1)];
     let words = mapped(&file(WORDS, &[&VERSION_1[..], &signs].concat()));
     let ledger = Ledger::open(&words[..]).unwrap();
     ledger.occupy(SlotId(1), 13, 1);
-    assert!(!ledger.is_lit(SlotId(1)) && ledger.holders(ShareId(2)).next().is_none());
+    assert!(!ledger.is_alive(SlotId(1)) && ledger.holders(SharedBlockId(2)).next().is_none());
 }
 
 #[test]
-fn the_host_counts_a_share_whose_holder_lives_without_asking_about_its_lock() {
+fn the_host_counts_a_shared_block_whose_holder_lives_without_asking_about_its_lock() {
     for (holder, used) in [(1 << 16 | 1, 1000), (2 << 16 | 1, 700)] {
-        let bytes = file(WORDS, &[&VERSION_1[..], &[(SHARE + 7, holder)]].concat());
+        let bytes = file(WORDS, &[&VERSION_1[..], &[(BLOCK + 7, holder)]].concat());
         let usage = ledger::read(&File { bytes, locked: |offset| offset == SLOT as u64 * 8, exported: false }).unwrap();
         assert_eq!(usage.gpus[1].used_bytes, used);
     }

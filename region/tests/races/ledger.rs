@@ -87,17 +87,17 @@ fn a_newcomer_in_a_slot_that_was_never_used_is_in_every_later_sum() {
 }
 
 #[test]
-fn memory_on_its_way_into_a_share_is_never_left_out_of_a_sum() {
+fn memory_on_its_way_into_a_shared_block_is_never_left_out_of_a_sum() {
     let export = |process: &Process| {
-        process.share(0, 6);
+        process.share_block(0, 6);
         true
     };
     keeps_the_account(ledger_of(2).after(0, take(6)).1, &[&export, &take(6)], &[0], |_| ());
 }
 
 #[test]
-fn a_sweep_never_clears_a_share_that_goes_back_and_forth_between_a_descriptor_and_a_holder() {
-    let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share(0, 6)).1;
+fn a_sweep_never_clears_a_shared_block_that_goes_back_and_forth_between_a_descriptor_and_a_holder() {
+    let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share_block(0, 6)).1;
     memory.set(Has::Descriptor.of(0), 1);
     let memory = memory.after(0, |process| process.release()).1;
     let import_and_export_again = |process: &Process| {
@@ -111,22 +111,22 @@ fn a_sweep_never_clears_a_share_that_goes_back_and_forth_between_a_descriptor_an
 }
 
 #[test]
-fn a_sweep_never_clears_the_equal_charge_of_a_shares_next_owner() {
-    let mut memory = ledger_of(2).after(0, take(5)).1.after(0, |process| process.share(0, 5)).1;
+fn a_sweep_never_clears_the_equal_charge_of_a_shared_blocks_next_owner() {
+    let mut memory = ledger_of(2).after(0, take(5)).1.after(0, |process| process.share_block(0, 5)).1;
     memory = memory.after(0, |process| process.release()).1;
     memory.set(Has::BytesOnTheCard.of(0), 0);
     let export_another = |process: &Process| {
         process.sweep();
         process.allocate(0, 5);
-        process.share(0, 5);
+        process.share_block(0, 5);
         true
     };
     keeps_the_account(memory, &[&export_another, &|process| process.sweep()], &[0], |_| ());
 }
 
 #[test]
-fn a_dead_holders_share_is_not_kept_by_the_next_owner_of_its_slot() {
-    let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share(0, 6)).1;
+fn a_dead_holders_shared_block_is_not_kept_by_the_next_owner_of_its_slot() {
+    let mut memory = ledger_of(2).after(0, take(6)).1.after(0, |process| process.share_block(0, 6)).1;
     bury(&mut memory, 0);
     let next_owner = |process: &Process| {
         process.occupy(0);

@@ -1,12 +1,12 @@
 //! What a limiter does around the ledger: the kernel's locks and the card's own account are words past its end.
 
 use gpuslice_region::Words;
-use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, Share, ShareId, SlotId};
+use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, SharedBlock, SharedBlockId, SlotId};
 
 use crate::explorer::{Memory, Process};
 
 pub const LIMIT: u64 = 10;
-const SHARE: ShareId = ShareId(0);
+const BLOCK: SharedBlockId = SharedBlockId(0);
 /// A process that takes no part in the race, and looks at its outcome.
 const OBSERVER: usize = PROCESSES - 1;
 const PROCESSES: usize = 5;
@@ -17,8 +17,8 @@ pub enum Has {
     /// The number of the slot that it locks, plus one.
     Slot,
     BytesOnTheCard,
-    ShareLock,
-    /// A descriptor that is exported and marked for the share.
+    BlockLock,
+    /// A descriptor that is exported and marked for the shared block.
     Descriptor,
 }
 
@@ -33,7 +33,7 @@ impl Has {
 }
 
 pub fn bury(memory: &mut Memory, id: usize) {
-    for has in [Has::Slot, Has::BytesOnTheCard, Has::ShareLock, Has::Descriptor] {
+    for has in [Has::Slot, Has::BytesOnTheCard, Has::BlockLock, Has::Descriptor] {
         memory.set(has.of(id), 0);
     }
 }
@@ -120,25 +120,25 @@ impl Process<'_> {
         true
     }
 
-    pub fn share(&self, slot: usize, bytes: u64) {
-        self.set(Has::ShareLock, 1);
-        self.ledger().move_to_share(
+    pub fn share_block(&self, slot: usize, bytes: u64) {
+        self.set(Has::BlockLock, 1);
+        self.ledger().move_to_block(
             SlotId(slot),
-            SHARE,
-            &Share { charge: charge(bytes), token: 1, node: 1, origin: 0 },
+            BLOCK,
+            &SharedBlock { charge: charge(bytes), token: 1, node: 1, origin: 0 },
         );
-        self.ledger().note_holder(SHARE, Holder::Exporter, SlotId(slot));
+        self.ledger().note_holder(BLOCK, Holder::Exporter, SlotId(slot));
     }
 
     pub fn hold(&self) {
-        self.set(Has::ShareLock, 1);
-        self.ledger().renew_share(SHARE);
-        self.ledger().note_holder(SHARE, Holder::LastImporter, SlotId(self.id));
+        self.set(Has::BlockLock, 1);
+        self.ledger().renew_block(BLOCK);
+        self.ledger().note_holder(BLOCK, Holder::LastImporter, SlotId(self.id));
     }
 
     pub fn release(&self) {
-        self.ledger().forget_holder(SHARE, SlotId(self.id));
-        self.set(Has::ShareLock, 0);
+        self.ledger().forget_holder(BLOCK, SlotId(self.id));
+        self.set(Has::BlockLock, 0);
     }
 
     fn anyone(&self, has: Has, value: u64) -> bool {
@@ -152,9 +152,9 @@ impl Liveness for Process<'_> {
     }
 
     /// In the limiter's order.
-    fn share_lives(&self, id: ShareId, _: &Share) -> bool {
+    fn block_lives(&self, id: SharedBlockId, _: &SharedBlock) -> bool {
         self.ledger().holders(id).any(|slot| self.slot_lives(slot))
-            || self.anyone(Has::ShareLock, 1)
+            || self.anyone(Has::BlockLock, 1)
             || self.anyone(Has::Descriptor, 1)
     }
 }

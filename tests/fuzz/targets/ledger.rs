@@ -5,17 +5,17 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, Share, ShareId, SlotId, Source};
+use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, SharedBlock, SharedBlockId, SlotId, Source};
 use gpuslice_region::{MAX_GPUS, Words};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 
 #[derive(Arbitrary, Debug)]
 enum Step {
-    /// A word of the header, of a slot or of a share is overwritten.
+    /// A word of the header, of a slot or of a shared block is overwritten.
     Head(u8, u64),
     Slot(u8, u8, u64),
-    Share(u8, u8, u64),
+    SharedBlock(u8, u8, u64),
     Occupy(u8, u32),
     Charge(u8, u64, u64),
     Credit(u8, u64),
@@ -62,7 +62,7 @@ impl Liveness for Living {
         self.has(slot.lock_offset())
     }
 
-    fn share_lives(&self, id: ShareId, _: &Share) -> bool {
+    fn block_lives(&self, id: SharedBlockId, _: &SharedBlock) -> bool {
         self.has(id.lock_offset())
     }
 }
@@ -106,7 +106,7 @@ fuzz_target!(|input: (u64, u8, Vec<Step>)| {
         match step {
             Step::Head(word, value) => scribble(0, word, value),
             Step::Slot(id, word, value) => scribble(slot(id).lock_offset(), word % 40, value),
-            Step::Share(id, word, value) => scribble(ShareId(id.into()).lock_offset(), word % 8, value),
+            Step::SharedBlock(id, word, value) => scribble(SharedBlockId(id.into()).lock_offset(), word % 8, value),
             Step::Occupy(id, pid) => ledger.occupy(slot(id), pid, 1),
             Step::Charge(id, bytes, limit) => match ledger.charge(slot(id), charge(bytes), limit, &living) {
                 Ok(()) => assert!(ledger.used(gpu) <= limit),
@@ -114,13 +114,13 @@ fuzz_target!(|input: (u64, u8, Vec<Step>)| {
             },
             Step::Credit(id, bytes) => ledger.credit(slot(id), charge(bytes)),
             Step::Export(id, to, bytes) => {
-                let share = Share { charge: charge(bytes), token: bytes, node: 0, origin: 0 };
-                ledger.move_to_share(slot(id), ShareId(to.into()), &share);
+                let block = SharedBlock { charge: charge(bytes), token: bytes, node: 0, origin: 0 };
+                ledger.move_to_block(slot(id), SharedBlockId(to.into()), &block);
             }
-            Step::Hold(id, share) => ledger.note_holder(ShareId(share.into()), Holder::LastImporter, slot(id)),
-            Step::Release(id, share) => {
-                ledger.forget_holder(ShareId(share.into()), slot(id));
-                assert!(ledger.holders(ShareId(share.into())).all(|holder| holder != slot(id)));
+            Step::Hold(id, block) => ledger.note_holder(SharedBlockId(block.into()), Holder::LastImporter, slot(id)),
+            Step::Release(id, block) => {
+                ledger.forget_holder(SharedBlockId(block.into()), slot(id));
+                assert!(ledger.holders(SharedBlockId(block.into())).all(|holder| holder != slot(id)));
             }
             Step::Held(from, to) => ledger.note_held(gpu, from, to),
             Step::Sweep => ledger.sweep(gpu, &living),

@@ -13,10 +13,10 @@ use super::Futex;
 /// Keeps the calling thread's ID in the word, and sleeps for good. The kernel takes the ID out when the thread ends.
 ///
 /// A thread has one robust list, and this replaces the C library's. So the thread must be one of the limiter's own.
-pub fn keep_lit(word: Option<&'static AtomicU64>) -> ! {
+pub fn hold_robust_futex(word: Option<&'static AtomicU64>) -> ! {
     if let Some(word) = word {
-        // Should this fail, the word stays dark.
-        let _ = light(word);
+        // Should this fail, the word stays zero.
+        let _ = register(word);
     }
     let never = AtomicU32::new(0);
     loop {
@@ -24,11 +24,12 @@ pub fn keep_lit(word: Option<&'static AtomicU64>) -> ! {
     }
 }
 
-fn light(word: &'static AtomicU64) -> Result<(), Errno> {
+fn register(word: &'static AtomicU64) -> Result<(), Errno> {
     let size = size_of::<robust_list_head>();
     // SAFETY: the page is new and is never unmapped, so the head outlasts the thread. The kernel changes only the word.
     let thread = unsafe {
-        // Shared, though with nobody: after an out-of-memory kill, private pages may be discarded before the thread ends.
+        // Shared, though with nobody: after an out-of-memory kill, private pages may be discarded before the thread
+        // ends.
         let page = syscall!(Sysno::mmap, 0, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, usize::MAX, 0)?;
         syscall!(Sysno::madvise, page, size, MADV_DONTFORK)?;
         // An empty list points at itself. The word is its pending entry, so no address is written beside the word.

@@ -21,7 +21,7 @@ const STORES_ADDRESS: [u32; 3] = [1, 6, 7];
 
 /// The start of `dl_phdr_info`. Only the loader makes one, and keeps the object loaded while it is borrowed.
 #[repr(C)]
-pub struct Object {
+pub struct ElfObject {
     pub base: usize,
     path: *const c_char,
     segments: *const Elf_Phdr,
@@ -32,18 +32,18 @@ pub struct Object {
 pub struct Import<'a> {
     pub name: &'a CStr,
     word: &'a AtomicUsize,
-    object: &'a Object,
+    object: &'a ElfObject,
 }
 
 /// Calls `visit` for each object in the limiter's own namespace.
-pub fn each<F: FnMut(&Object)>(mut visit: F) {
+pub fn each<F: FnMut(&ElfObject)>(mut visit: F) {
     unsafe extern "C" {
         fn dl_iterate_phdr(
-            call: unsafe extern "C" fn(&Object, usize, *mut c_void) -> c_int,
+            call: unsafe extern "C" fn(&ElfObject, usize, *mut c_void) -> c_int,
             with: *mut c_void,
         ) -> c_int;
     }
-    unsafe extern "C" fn call<F: FnMut(&Object)>(object: &Object, _: usize, visit: *mut c_void) -> c_int {
+    unsafe extern "C" fn call<F: FnMut(&ElfObject)>(object: &ElfObject, _: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the closure below, which outlasts the walk.
         unsafe { (*visit.cast::<F>())(object) };
         0
@@ -52,7 +52,7 @@ pub fn each<F: FnMut(&Object)>(mut visit: F) {
     unsafe { dl_iterate_phdr(call::<F>, (&raw mut visit).cast()) };
 }
 
-impl Object {
+impl ElfObject {
     /// The name that it was built with, whatever its file is called.
     pub fn soname(&self) -> Option<&CStr> {
         self.string(self.dynamic(DT_SONAME)?)

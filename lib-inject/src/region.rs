@@ -1,4 +1,4 @@
-//! The slice that this process belongs to: its policy, kept current, and its ledger.
+//! This process's mapping of what the host shares with its slice: the policy, kept current, and the ledger.
 
 use alloc::format;
 use alloc::string::String;
@@ -16,7 +16,7 @@ use crate::sys::{self, File, Futex, Mutex};
 
 type Mapped = &'static [AtomicU64];
 
-pub struct Slice {
+pub struct Region {
     pub ledger: Ledger<Mapped>,
     pub ledger_path: String,
     policy_words: Mapped,
@@ -29,7 +29,7 @@ pub struct Slice {
 #[derive(Debug)]
 pub enum OpenError {
     /// A system call that the limiter cannot do without has failed.
-    Call(&'static str, Errno),
+    Syscall(&'static str, Errno),
     File(String, Errno),
     Policy(String, policy_file::Error),
     Ledger(String),
@@ -41,7 +41,7 @@ impl fmt::Display for OpenError {
         const ALLOW_IT: &str = "allow it in the seccomp profile";
         let text = |errno: &Errno| errno.description().unwrap_or("failed");
         match self {
-            Self::Call(call, errno) => write!(f, "the limiter's {call} failed: {}; {ALLOW_IT}", text(errno)),
+            Self::Syscall(call, errno) => write!(f, "the limiter's {call} failed: {}; {ALLOW_IT}", text(errno)),
             Self::File(path, Errno::ENODATA) => write!(f, "{path} is damaged: it is too short; {RESTART}"),
             Self::File(path, Errno::EROFS) => write!(f, "{path} is read-only here; bind it writable into the sandbox"),
             Self::File(path, errno @ (Errno::EPERM | Errno::ENOSYS)) => {
@@ -58,11 +58,11 @@ impl fmt::Display for OpenError {
     }
 }
 
-impl Slice {
+impl Region {
     pub fn open(folder: &str) -> Result<Self, OpenError> {
         // Without it a forked child could pass for its parent, and the host could not name the process.
         if sys::pid() == 0 {
-            return Err(OpenError::Call("getpid", Errno::EPERM));
+            return Err(OpenError::Syscall("getpid", Errno::EPERM));
         }
         let map = |path: &str, flags, size| {
             let words = File::open(path, flags).and_then(|file| file.map(size, flags == O_RDWR));
@@ -103,8 +103,8 @@ impl Slice {
         policy_file::sequence(&self.policy_words)
     }
 
-    /// What the gate's threads sleep on. The host rings it for a new policy, and a process for a new context.
-    pub fn bell(&self) -> Futex<'static> {
+    /// What the gate's threads sleep on. The host wakes them for a new policy, and a process for a new context.
+    pub fn policy_futex(&self) -> Futex<'static> {
         Futex::low_half(&self.policy_words[policy_file::SEQUENCE_OFFSET / 8])
     }
 

@@ -1,0 +1,195 @@
+//! Serving one request: charge, pass it on, and note what the driver did.
+
+use gpuslice_region::ledger::Charge;
+use syscalls::Errno;
+
+use crate::account::{Account, Refused};
+use crate::driver::{Alloc, Class, Field, Ioctl, Link, ObjectId, VideoMemory, abi};
+use crate::gate::{CardHandle, Gate};
+use crate::memory::{Blocks, Managed, ObjectKind, Objects};
+use crate::sys::Mutex;
+
+/// What the driver has granted this process.
+#[derive(Default)]
+pub struct Tables {
+    pub objects: Objects,
+    pub blocks: Blocks,
+}
+
+pub struct Handler<'a> {
+    pub account: &'a Account,
+    pub gate: &'a Gate,
+    pub managed: &'a Mutex<Managed>,
+    pub tables: &'a mut Tables,
+    pub ioctl: &'a Ioctl<'a>,
+    pub link: Link,
+    pub status: Field<'a, u32>,
+}
+
+/// Why a request did not go through.
+pub enum CallError {
+    /// The call itself failed.
+    Failed(Errno),
+    /// The driver said no, and has set the status.
+    Declined,
+    /// The limiter says no, with this status.
+    Refused(u32),
+}
+
+impl From<Refused> for CallError {
+    /// CUDA reports this status as out of memory, and the context lives on.
+    fn from(_: Refused) -> Self {
+        Self::Refused(abi::NO_MEMORY)
+    }
+}
+
+impl Handler<'_> {
+    pub fn send(&self) -> Result<(), CallError> {
+        self.ioctl.send(self.link.kernel).map_err(CallError::Failed)?;
+        if self.status.get() == abi::OK { Ok(()) } else { Err(CallError::Declined) }
+    }
+
+    /// Notes an object that the driver has made. Whatever had its ID before must have been freed unseen.
+    pub fn note(&mut self, id: ObjectId, parent: ObjectId, kind: Option<ObjectKind>) {
+        self.forget(id);
+        if let Some(kind) = kind {
+            self.tables.objects.insert(id, parent.handle, kind);
+        }
+    }
+
+    pub fn alloc(&mut self, alloc: &Alloc) -> Result<(), CallError> {
+        let kind = match alloc.class {
+            Class::Memory(memory) => return self.alloc_memory(alloc, memory),
+            Class::Context => return self.alloc_context(alloc),
+            Class::Device => Some(ObjectKind::Device(None)),
+            Class::Subdevice => Some(ObjectKind::Subdevice(None)),
+            Class::Channel { class } => return self.alloc_channel(alloc, class),
+            Class::OtherGroup => Some(ObjectKind::OtherGroup),
+            Class::Other => None,
+        };
+        self.send()?;
+        self.note(alloc.id(), alloc.parent, kind);
+        Ok(())
+    }
+
+    fn alloc_channel(&mut self, alloc: &Alloc, class: u32) -> Result<(), CallError> {
+        let (gate, parent) = (self.gate, self.tables.objects.kind(alloc.parent));
+        if parent.is_none() {
+            gate.admit_foreign_channel(self.account).map_err(|Refused| CallError::Refused(abi::NO_PERMISSION))?;
+        }
+        self.send()?;
+        let is_gated = parent == Some(ObjectKind::Context);
+        self.note(alloc.id(), alloc.parent, is_gated.then_some(ObjectKind::Channel));
+        if is_gated {
+            gate.add_channel(self.account, alloc.parent, alloc.handle.get(), class);
+        }
+        Ok(())
+    }
+
+    fn alloc_memory(&mut self, alloc: &Alloc, memory: VideoMemory) -> Result<(), CallError> {
+        let (account, gpu) = (self.account, self.own_card(alloc.parent)?);
+        let charge = |bytes| Charge { gpu, bytes };
+        let forecast = memory.bytes();
+        account.charge(charge(forecast))?;
+        self.send().inspect_err(|stop| {
+            account.credit(charge(forecast));
+            // The card itself is full, as it can be where the config overcommits it.
+            if matches!(stop, CallError::Declined) && self.status.get() == abi::NO_MEMORY {
+                account.region.ledger.note_refusal(charge(forecast));
+            }
+        })?;
+
+        let bytes = memory.bytes();
+        if bytes < forecast {
+            account.credit(charge(forecast - bytes));
+        } else if bytes > forecast && account.charge(charge(bytes - forecast)).is_err() {
+            if self.link.free(alloc.parent, alloc.handle.get()).is_ok() {
+                account.credit(charge(forecast));
+                self.forget(alloc.id());
+                return Err(Refused.into());
+            }
+            // The card keeps it, so the program may as well have it and free it.
+            account.force(charge(bytes - forecast));
+        }
+        let kind = (bytes > 0).then(|| ObjectKind::Memory(self.tables.blocks.add(charge(bytes))));
+        self.note(alloc.id(), alloc.parent, kind);
+        account.confirm(gpu);
+        Ok(())
+    }
+
+    fn alloc_context(&mut self, alloc: &Alloc) -> Result<(), CallError> {
+        let gpu = self.own_card(alloc.parent)?;
+        let card = CardHandle { gpu, link: self.link, subdevice: self.tables.objects.subdevice(alloc.parent) };
+        self.gate.admit(self.account, card).map_err(|Refused| CallError::Refused(abi::NO_PERMISSION))?;
+        self.managed.lock().extend_to(self.account, gpu)?;
+        self.send()?;
+        self.note(alloc.id(), alloc.parent, Some(ObjectKind::Context));
+        self.gate.add_context(self.account, alloc.id(), card);
+        Ok(())
+    }
+
+    pub fn free(&mut self, id: ObjectId) -> Result<(), CallError> {
+        // First, so that the gate never acts on a channel that is gone, and no channel is freed while it is closed.
+        let doomed = self.tables.objects.subtree(id);
+        let gated = doomed.iter().filter(|(_, kind)| matches!(kind, ObjectKind::Context | ObjectKind::Channel));
+        self.gate.opened_for(self.account, gated.map(|&(id, _)| id), || self.send())?;
+        self.forget(id);
+        Ok(())
+    }
+
+    fn forget(&mut self, id: ObjectId) {
+        for (id, kind) in self.tables.objects.subtree(id) {
+            self.tables.objects.remove(id);
+            match kind {
+                ObjectKind::Memory(block) => self.tables.blocks.free_object(self.account, block, id),
+                ObjectKind::Context | ObjectKind::Channel => self.gate.remove(self.account, id),
+                ObjectKind::Device(_) | ObjectKind::Subdevice(_) | ObjectKind::OtherGroup => {}
+            }
+        }
+    }
+
+    /// The program has set a context's time slice, as libcuda does once. The slice's own goes over it.
+    pub fn restore_time_slice(&self, group: ObjectId) -> Result<(), CallError> {
+        self.gate.restore_time_slice(self.account, group).map_err(|Refused| CallError::Refused(abi::NO_PERMISSION))
+    }
+
+    /// Has `rewrite` cut the driver's figures to the slice's limit and its room.
+    pub fn show_slice(&mut self, object: ObjectId, rewrite: impl FnOnce(u64, u64)) -> Result<(), CallError> {
+        self.send()?;
+        let account = self.account;
+        if let Some(gpu) = self.card(object)
+            && let Some(limit) = account.region.gpu(gpu).memory_limit
+        {
+            account.sweep(gpu);
+            rewrite(limit, limit.saturating_sub(account.region.ledger.used(gpu)));
+        }
+        Ok(())
+    }
+
+    /// The card on which something is to be made, which must be one of the slice's.
+    fn own_card(&mut self, parent: ObjectId) -> Result<usize, CallError> {
+        if self.gate.has_failed() {
+            return Err(CallError::Refused(abi::NO_PERMISSION));
+        }
+        self.card(parent).ok_or_else(|| {
+            self.account.region.error(format_args!("refused a GPU that is not part of this slice"));
+            Refused.into()
+        })
+    }
+
+    /// The position in the policy of the card that a device or a subdevice stands for.
+    fn card(&mut self, id: ObjectId) -> Option<usize> {
+        let objects = &mut self.tables.objects;
+        if let Some(ObjectKind::Device(Some(gpu)) | ObjectKind::Subdevice(Some(gpu))) = objects.kind(id) {
+            return Some(gpu);
+        }
+        let uuid = match objects.subdevice(id) {
+            Some(subdevice) => self.link.uuid(subdevice),
+            // Either kind: a forked child may go on using objects that only its parent saw made.
+            None => self.link.uuid(id).or_else(|_| self.link.device_uuid(id)),
+        };
+        let gpu = self.account.region.policy().gpus.iter().position(|gpu| Ok(gpu.uuid) == uuid)?;
+        objects.set_card(id, gpu);
+        Some(gpu)
+    }
+}
