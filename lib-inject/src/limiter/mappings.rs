@@ -1,4 +1,9 @@
 //! The program's mappings, as far as they make or end managed memory.
+//!
+//! libcuda reports a refused mapping as error 999, and no way to make it report 2 is known. On driver 580, a failed `mmap` of
+//! the UVM device gives 999 for ENOMEM and most other values of `errno` (else 1, 800 or 801). A failed UVM request 72
+//! gives 999, 1 or 800, and its status is ignored, but 0x1e never returns; request 45 gives 208 or 999. Only the
+//! reservation of addresses before them gives 2, and that is a plain anonymous `mmap`, like any other in the program.
 
 use syscalls::Errno;
 

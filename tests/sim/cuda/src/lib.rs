@@ -1,4 +1,12 @@
 //! The stand-in `libcuda.so.1`: CUDA's driver API, turned into the requests that the real library makes.
+//!
+//! A context takes 500 MiB, a managed mapping of 2 MiB, a group of eight compute channels and three groups for copies.
+//! Blocks up to 1 MiB share a page of 2 MiB and larger ones are rounded up to it; pools grow in steps of 32 MiB;
+//! handles and addresses are used again at once. Managed memory comes to a card all at once. A block's content is one
+//! byte. A kernel named `spin` works for as many nanoseconds as its one `u64` parameter says, and any other for 1 µs.
+//!
+//! Unlike the real library, it reads a card's total at each call. To reach more of the limiter, the stack and pinned
+//! memory come by the older heap request, and a context's buffers are freed only through their parent.
 
 mod contexts;
 mod devices;

@@ -2,6 +2,12 @@
 //!
 //! It runs inside each process that uses the simulated driver. A process's objects are private to it; the account of
 //! each card is in one file that all of them map, and that nobody ever has to wait for.
+//!
+//! A machine holds eight cards, 4,096 processes, and 96 contexts with work on each card. NVML shows shared memory for
+//! each process with a handle. A dead parent's memory stays on the card while a child has its descriptors. A closed
+//! channel tells whether its group has work left. Each 200 ms a sample gives the whole card's figure to the process
+//! that holds the card then, or that ran last and has not been closed since. Of MPS there is only a client's channels,
+//! under a group that the client did not make.
 
 pub mod abi;
 pub mod account;

@@ -1,4 +1,8 @@
 //! The stand-in kernel's account as JSON.
+//!
+//! A card's `memory_used_bytes` is all that it holds, managed and exported memory included. A process's is NVML's
+//! figure, which leaves out its `managed_bytes`. `busy_ns` is work done, as of `monotonic_ns`, and `queued_ns` work
+//! still to do.
 
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -1,4 +1,8 @@
 //! Lays out a machine's folder.
+//!
+//! UUIDs are random, and a card's NVML index, CUDA ordinal and minor number all differ. `nvidiactl` is `/dev/full` and
+//! `nvidia-uvm` is `/dev/zero`. Opening a card's node gives `ENXIO` where it is granted, and `EPERM` where the cgroup
+//! rule is missing. A machine made without root has `/dev/null` there instead, and does not test the rule.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
