@@ -27,7 +27,7 @@ def _verdict(row: Row) -> str:
 
 
 def line(row: Row) -> str:
-    """A row as progress."""
+    """A row as progress. Only here is it held against its target: the tables are for the manual."""
     sides = {"gpuslice": row.gpuslice, "bare": row.bare, "peer": row.peer}
     figures = ", ".join(f"{side} {number(value)}" for side, value in sides.items() if value is not None)
     return f"{row.what}: {figures} {row.unit} [{_more(row)}] {_verdict(row)}"
@@ -42,25 +42,25 @@ def _plain_table(rows: Sequence[Row]) -> str:
         figures = [
             f"{number(value)} {row.unit}" if value is not None else "" for value in (row.bare, row.gpuslice, row.peer)
         ]
-        return [row.what, *figures, _more(row), ": ".join(filter(None, (row.target, _verdict(row))))]
+        return [row.what, *(figure.strip() for figure in figures), _more(row)]
 
-    return _table(["case", "no limiter", "gpuslice", PEER, "also", "target"], map(cells, rows))
+    table = [["case", "no limiter", "gpuslice", PEER, "also"], *map(cells, rows)]
+    head, *body = zip(*(column for column in zip(*table, strict=True) if any(column[1:])), strict=True)
+    return _table(head, body)
 
 
 def _caps_table(shapes: Sequence[Sequence[Row]]) -> str:
     def cell(row: Row) -> str:
-        share = f"{row.gpuslice:.1f}" if row.met else f"**{row.gpuslice:.1f}**"
-        return f"{share} ({row.more['card busy']:.0f})"
+        return f"{row.gpuslice:.1f} ({row.more['card busy']:.0f})"
 
     def cells(rows: Sequence[Row]) -> list[str]:
         return [rows[0].what, *map(cell, rows), "".join(number(row.peer) for row in rows)]
 
     head = ["work", *(f"cap {row.more['cap']:.0f}" for row in shapes[0]), f"{PEER}, cap 25"]
-    legend = f"Share in percent, with the card's busy time in brackets. Bold misses the target: {shapes[0][0].target}."
-    return f"{_table(head, map(cells, shapes))}\n\n{legend}"
+    return f"{_table(head, map(cells, shapes))}\n\nShare in percent, with the card's busy time in brackets."
 
 
-def _missed_caps_table(shapes: Sequence[Sequence[Row]]) -> str:
+def _off_cap_table(shapes: Sequence[Sequence[Row]]) -> str:
     """A share follows the card's time only if the work alone fills the card, and the clock stays the same."""
 
     def cells(row: Row) -> list[str]:
@@ -68,8 +68,8 @@ def _missed_caps_table(shapes: Sequence[Sequence[Row]]) -> str:
         return [row.what, *map(number, figures)]
 
     keys = ("card busy", "busy alone", "MHz", "MHz alone")
-    missed = [row for rows in shapes for row in rows if not row.met]
-    return _table(["missed", "cap", "share", *keys], map(cells, missed)) if missed else "No cap was missed."
+    apart = [row for rows in shapes for row in rows if not row.met]
+    return _table(["share apart from its cap", "cap", "share", *keys], map(cells, apart)) if apart else ""
 
 
 def _plot(shapes: Sequence[Sequence[Row]], hosts: str, file: Path) -> None:
@@ -102,7 +102,7 @@ def _plot(shapes: Sequence[Sequence[Row]], hosts: str, file: Path) -> None:
     right.set_yticks(range(len(at_25)), [row.what for row in at_25])
     right.invert_yaxis()
     right.set(title="Under a cap of 25", xlabel="share of the rate alone (%)", xlim=(0, 135), xticks=range(0, 101, 25))
-    right.legend(frameon=False, loc="lower right")
+    right.legend(frameon=False, loc="upper right")
 
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
@@ -120,7 +120,7 @@ def write(files: Sequence[Path], out: Path) -> None:
     shapes = [case.rows[::-1] for name, case in cases.items() if name.startswith(CAPS_PART) and case.rows]
     if shapes:
         _plot(shapes, hosts, out / "caps.png")
-        sections += ["### Caps", _caps_table(shapes), _missed_caps_table(shapes)]
+        sections += ["### Caps", _caps_table(shapes), _off_cap_table(shapes)]
         sections.append("![The share of the card under each cap](caps.png)")
 
     parts: dict[str, list[Row]] = {}
@@ -134,4 +134,4 @@ def write(files: Sequence[Path], out: Path) -> None:
         f"- `{name}`: {case.outcome.splitlines()[0]}" for name, case in cases.items() if case.outcome != "done"
     ]:
         sections += ["### Not finished", "\n".join(unfinished)]
-    (out / "benchmarks.md").write_text("\n\n".join(sections) + "\n")
+    (out / "benchmarks.md").write_text("\n\n".join(filter(None, sections)) + "\n")
