@@ -2,7 +2,19 @@
 """Compares each number and offset that the limiter relies on with the headers of NVIDIA's open-gpu-kernel-modules.
 
 In lib-inject/src/driver/abi.rs, each constant stands under the C expression that gives it. This compiles those with
-`cc` against each release and lists what differs. It only reads the checkout.
+`cc` against each release and lists what differs. It only reads the checkout. With no release named, it checks the
+first and the last tag of each branch from 535.
+
+Headers do not show behaviour, so for a new release also read these places, under src/nvidia/. The limiter assumes that:
+
+- only RM_ALLOC of class 0x40 and three functions of VID_HEAP_CONTROL take video memory for a program, and ALLOC_MEMORY of
+  that class takes none: arch/nvalloc/unix/src/escape.c, interface/deprecated/rmapi_deprecated_{vidheapctrl,allocmemory}.c;
+- memory lies on the card only if its location is VIDMEM and it is not virtual, and its true size is written back:
+  src/kernel/mem_mgr/video_mem.c;
+- video memory hangs under a device or a subdevice, and a channel group under a device: src/kernel/rmapi/resource_list.h;
+- a class whose low byte is 0x6f is a channel: generated/g_allclasses.h;
+- an export replaces what lay at its places, and a handle of zero empties one; an import skips empty places, fills in
+  handles of zero, and is undone if it fails: cliresCtrlCmdOsUnix* in arch/nvalloc/unix/src/os.c.
 """
 
 import argparse

@@ -13,7 +13,7 @@ KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
 OUT_OF_MEMORY = 2
-# What CUDA makes of a refused managed allocation: see docs/driver.md.
+# What CUDA makes of a refused managed allocation: see docs/reference/memory.md.
 UNKNOWN = 999
 
 _DRIVER = os.environ.get("GPUSLICE_TEST_DRIVER", "simulated")

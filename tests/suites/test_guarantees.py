@@ -1,4 +1,4 @@
-"""`docs/guarantees.md` names a test for each of its rows, and each of those exists."""
+"""`docs/reference/guarantees.md` names a test for each of its rows, and each of those exists."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs/guarantees.md"
+PAGE = ROOT / "docs/reference/guarantees.md"
 NAMED = re.compile(r"`(\w+)::(\w+)`")
 
 pytestmark = pytest.mark.skipif(not (ROOT / "Cargo.toml").exists(), reason="needs the whole checkout")

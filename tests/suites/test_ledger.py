@@ -7,7 +7,7 @@ import pytest
 
 from harness import REAL, SLACK, GiB, KiB, MiB
 
-# What a real driver keeps for a process with no context: see docs/driver.md.
+# What a real driver keeps for a process with no context: see docs/internals/driver.md.
 UNSEEN = 24 * KiB
 
 

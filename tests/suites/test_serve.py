@@ -100,7 +100,7 @@ def test_promtool_passes_the_metrics_and_the_rules(machine, promtool):
         )
         assert (checked.returncode, checked.stderr) == (0, "")
     machine.call([promtool, "check", "rules", "--lint-fatal", RULES])
-    manual = (tools.CHECKOUT / "docs/operating.md").read_text()
+    manual = (tools.CHECKOUT / "docs/reference/metrics.md").read_text()
     assert {sample.name for sample in daemon.samples() if f"`{sample.name}`" not in manual} == set()
 
 

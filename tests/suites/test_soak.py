@@ -123,7 +123,7 @@ class Tenant:
 
     def update(self):
         self.begin_work()
-        # libcuda gives a pool addresses for twice the total that it saw at cuInit: see docs/driver.md.
+        # libcuda gives a pool addresses for twice the total that it saw at cuInit: see docs/reference/memory.md.
         self.limit = self.dice.choice([limit for limit in LIMITS if limit <= 2 * self.first_limit])
         self.allow(max(self.limit, self.allowances[-1].size))
         change = ["--memory", f"{self.limit >> 20}Mi", "--compute", self.dice.choice(CAPS)]

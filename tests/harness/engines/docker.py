@@ -62,15 +62,16 @@ class DockerLike(Engine):
 class Docker(DockerLike):
     """Started without gpuslice, then set up and reloaded as `gpuslice install` says."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, set_up: bool = True) -> None:
+        """Without `set_up`, that is left to the test, and the config is in its usual place, in the host's own `/etc`."""
         super().__init__(host, host.folder / "docker")
         self._programs = tools.debian("docker")
-        self._address = f"unix://{self.folder}/docker.sock"
-        self.config = self.folder / "daemon.json"
+        self.address = f"unix://{self.folder}/docker.sock"
+        self.config = self.folder / "daemon.json" if set_up else Path("/etc/docker/daemon.json")
         containerd = Containerd(host, cri=False)
         containerd.start()
         settings = {
-            "hosts": [self._address],
+            "hosts": [self.address],
             "data-root": str(self.folder / "data"),
             "exec-root": "/run/test-docker",
             "containerd": str(containerd.socket),
@@ -79,22 +80,27 @@ class Docker(DockerLike):
             "bridge": "none",
             **dict.fromkeys(("iptables", "ip6tables", "ip-forward", "ip-masq", "userland-proxy"), False),
         }
-        self.config.write_text(json.dumps(settings, indent=4))
-        pid = host.daemon(
+        host.path(self.config.parent).mkdir(exist_ok=True)
+        host.path(self.config).write_text(json.dumps(settings, indent=4))
+        self._pid = host.daemon(
             [self._programs / "usr/sbin/dockerd", "--config-file", self.config],
             self.folder / "log",
             ready=lambda: (self.folder / "docker.sock").exists() and self.cli("version", check=False).returncode == 0,
             env={"PATH": f"{self._programs}/usr/sbin:{containerd.search_path}"},
         )
-        host.gpuslice("install", "docker", "--engine-config", self.config)
-        os.kill(pid, signal.SIGHUP)
+        if set_up:
+            host.gpuslice("install", "docker", "--engine-config", self.config)
+            self.reload()
+
+    def reload(self) -> None:
+        os.kill(self._pid, signal.SIGHUP)
         eventually(lambda: "gpuslice" in self.runtimes(), "dockerd has read its config")
 
     def runtimes(self) -> list[str]:
         return list(json.loads(self.cli("info", "--format", "{{json .Runtimes}}").stdout))
 
     def cli(self, *args: object, check: bool = True) -> Result:
-        return self.host.call([self._programs / "usr/bin/docker", "--host", self._address, *args], check=check)
+        return self.host.call([self._programs / "usr/bin/docker", "--host", self.address, *args], check=check)
 
     def gpu_flags(self) -> list[str]:
         return ["--runtime=gpuslice"]

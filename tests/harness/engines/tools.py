@@ -63,6 +63,10 @@ def glibc_2_17() -> Path:
     return conda("sysroot_linux-64=2.17") / "x86_64-conda-linux-gnu/sysroot"
 
 
+def compose() -> Path:
+    return conda("docker-compose=5.5.1") / "bin/docker-compose"
+
+
 def kubernetes() -> Path:
     """The folder of Kubernetes' programs, etcd and Helm."""
     parts = [f"kubernetes-{part}=1.34.3" for part in ("server", "node", "client")]
@@ -74,4 +78,5 @@ if __name__ == "__main__":
         for each in _DEBIAN:
             debian(each)
         glibc_2_17()
+        compose()
         kubernetes()
