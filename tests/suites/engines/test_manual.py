@@ -17,9 +17,9 @@ from harness.terminal import Terminal
 
 DOCS = tools.CHECKOUT / "docs"
 # Commands that change nothing, and whose output comes right once the containers have caught up.
-WATCHING = ("docker logs", "sudo gpuslice gpus")
-# What differs from run to run, in this order: UUIDs, IDs, times of day, and PIDs.
-VARYING = (r"GPU-[0-9a-f-]+", r"\b[0-9a-f]{12,64}\b", r"\d\d:\d\d:\d\d", r"\b\d+:\d+\b")
+WATCHING = ("docker logs", "docker exec small nvidia-smi", "sudo gpuslice gpus")
+# What differs from run to run, in this order: UUIDs, IDs, PIDs, and in `top` the histories and the refusals.
+VARYING = (r"GPU-[0-9a-f-]+", r"\b[0-9a-f]{12,64}\b", r"\b\d+:\d+\b", "[▁-█]+", r"(?<= 100) +\d+")
 
 pytestmark = pytest.mark.skipif(not DOCS.exists(), reason="needs the whole checkout")
 
