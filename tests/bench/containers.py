@@ -32,6 +32,9 @@ def start(stage: Stage) -> Iterator[Row]:
         stage.machine.call(["mount", "-t", "tmpfs", "-o", "mode=755", "gpuslice-bench", folder])
     yield ratio("a container's whole life, with `true` in it", "ms", lives(memory="2Gi"), 1.25)
     yield ratio("the same with only a cap, for which NVML is not started", "ms", lives(compute=50), 1.25)
+    # A pod's memory, and a request that has a card to choose, take this path too.
+    waiting = lives(memory="2Gi", wait="1m")
+    yield ratio("a memory limit with `wait`, for which NVML is asked before runc starts", "ms", waiting, 1.25)
 
 
 def running(stage: Stage) -> Iterator[Row]:
