@@ -81,8 +81,8 @@ impl Sampler {
             }
         }
         let seconds = self.asked.map_or(0, |asked| asked.elapsed().as_secs());
-        let fault = format!("NVML has not answered for {seconds} s; see whether nvidia-smi works");
-        self.fault = Some(Error::Unavailable(fault));
+        let fault = Error::unavailable(format!("NVML has not answered for {seconds} s"));
+        self.fault = Some(fault.with_cure("see whether nvidia-smi works"));
         Ok(plain)
     }
 

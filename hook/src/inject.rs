@@ -63,7 +63,9 @@ impl Sources {
 fn check_mark() -> Result<()> {
     let after_shim = std::env::args_os().any(|argument| argument.as_bytes().starts_with(ROOT_ARGUMENT.as_bytes()));
     if after_shim && std::env::var(MARK_VARIABLE).ok() != Some(MARKED.to_string()) {
-        return Err(Error::Host(format!("{SHIM} and {HOOK} are of different releases; install gpuslice again")));
+        return Err(
+            Error::host(format!("{SHIM} and {HOOK} are of different releases")).with_cure("install gpuslice again")
+        );
     }
     Ok(())
 }
@@ -72,14 +74,13 @@ fn check_mark() -> Result<()> {
 pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Result<Option<String>> {
     let namespace = |process: &str| std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|file| file.ino()).ok();
     if namespace(&pid.to_string()) == namespace("self") {
-        return Err(Error::Refused("a container with a slice needs a mount namespace of its own; give it one".into()));
+        return Err(
+            Error::refused("a container with a slice needs a mount namespace of its own").with_cure("give it one")
+        );
     }
     if preload_without_hami(&spec.variables).is_some() {
-        return Err(Error::Refused(
-            "LD_PRELOAD has HAMi's libvgpu.so, which would limit the container a second time; remove it, or use \
-             gpuslice-runtime, which does"
-                .into(),
-        ));
+        return Err(Error::refused("LD_PRELOAD has HAMi's libvgpu.so, which would limit the container a second time")
+            .with_cure("remove it, or use gpuslice-runtime, which does"));
     }
     drop_capabilities().context(|| "cannot drop capabilities")?;
     umask(Mode::from_bits_truncate(0o022));

@@ -68,7 +68,7 @@ fn run(root: Option<PathBuf>) -> Result<()> {
         }
         (_, Some(pid)) => create(&config, fault, &container, HostPid(pid))
             .inspect_err(|why| events::note_refused_container(&config, &container, why)),
-        (_, None) => Err(Error::Host("the container's state has no pid; run the hook at createRuntime".into())),
+        (_, None) => Err(Error::host("the container's state has no pid").with_cure("run the hook at createRuntime")),
     }
 }
 
@@ -98,7 +98,7 @@ fn create(config: &Config, fault: Option<Error>, container: &Container, pid: Hos
         attached => attached,
     };
     match attached {
-        Attached::Unreserved => Err(Error::Host("the container's reservation is gone; start it again".into())),
+        Attached::Unreserved => Err(Error::host("the container's reservation is gone").with_cure("start it again")),
         Attached::Done => Ok(()),
         Attached::Tenant { slice, member, ledger } => {
             let sources = inject::Sources::gather(config, &slice, &member, ledger)?;
@@ -116,7 +116,7 @@ fn create(config: &Config, fault: Option<Error>, container: &Container, pid: Hos
 
 /// What the kernel says of the new container, and how CUDA will number its cards.
 fn attachment(pid: HostPid, spec: &Spec, slice: &Slice, inventory: &Inventory) -> Result<Attachment> {
-    let gone = || Error::Host(format!("the container's first process, {pid}, is gone"));
+    let gone = || Error::host(format!("the container's first process, {pid}, is gone"));
     let (_, pids) = system::name_and_pids(pid).ok_or_else(gone)?;
     let cards: Vec<_> = slice.gpus.iter().map(|gpu| gpu.uuid).collect();
     Ok(Attachment {

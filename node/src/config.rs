@@ -126,7 +126,7 @@ impl Config {
 
     /// Parses the text of the file at the absolute path `file`.
     pub fn parse(text: &str, file: &Path) -> Result<Self> {
-        let fault = |what: String| Error::Host(format!("the config file {}: {what}", file.display()));
+        let fault = |what: String| Error::host(format!("the config file {}: {what}", file.display()));
         let text = text.trim_start_matches('\u{feff}');
         let mut config: Self = toml_edit::de::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();

@@ -30,4 +30,4 @@ pub mod units;
 pub mod unreserved;
 pub mod walk;
 
-pub use error::{Context, Error, Result};
+pub use error::{Context, Error, ErrorKind, Result};

@@ -17,16 +17,20 @@ const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbi
 
 /// The runtime that the shim hands each call to.
 pub fn next(config: &Config) -> Result<PathBuf> {
-    let found = match &config.runtime {
+    let runtime = match &config.runtime {
         Some(runtime) => which(runtime).ok_or_else(|| {
-            format!("the config's runtime, {}, is not a program on this host; correct it", runtime.display())
+            Error::host(format!("the config's runtime, {}, is not a program on this host", runtime.display()))
+                .with_cure("correct it")
         }),
-        None => (which("runc".as_ref()).or_else(|| which("crun".as_ref())))
-            .ok_or_else(|| "neither runc nor crun is installed; install one, or set runtime in the config file".into()),
-    };
-    let runtime = found.map_err(Error::Host)?;
+        None => which("runc".as_ref()).or_else(|| which("crun".as_ref())).ok_or_else(|| {
+            Error::host("neither runc nor crun is installed")
+                .with_cure("install one, or set runtime in the config file")
+        }),
+    }?;
     if runtime.canonicalize().is_ok_and(|real| real.ends_with(SHIM)) {
-        return Err(Error::Host(format!("the next runtime, {}, is {SHIM} itself; name runc", runtime.display())));
+        return Err(
+            Error::host(format!("the next runtime, {}, is {SHIM} itself", runtime.display())).with_cure("name runc")
+        );
     }
     Ok(runtime)
 }
@@ -39,7 +43,8 @@ pub fn is_toolkit(runtime: &Path) -> bool {
 /// One of our executables, which are installed in one folder.
 pub fn sibling(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe().context(|| "cannot find this executable")?.with_file_name(name);
-    which(&path).ok_or_else(|| Error::Host(format!("{} is missing; install gpuslice again", path.display())))
+    which(&path)
+        .ok_or_else(|| Error::host(format!("{} is missing", path.display())).with_cure("install gpuslice again"))
 }
 
 pub fn is_executable(path: &Path) -> bool {

@@ -53,7 +53,7 @@ impl Process {
 
     pub fn find(pid: HostPid) -> Result<Self> {
         if boot_id().is_empty() {
-            return Err(Error::Host(format!("cannot read {BOOT_ID}; run gpuslice with the whole of /proc")));
+            return Err(Error::host(format!("cannot read {BOOT_ID}")).with_cure("run gpuslice with the whole of /proc"));
         }
         let (start_ticks, _) = stat(pid).context(|| format!("cannot find the process {pid}"))?;
         Ok(Self { pid, start_ticks, boot_id: boot_id().into(), seen_from: own_pid_namespace() })

@@ -108,10 +108,11 @@ impl Edit {
         let note = serde_json::to_string(&self.steps).context(|| "cannot note the edits")?;
         if note.len() > LONGEST_NOTE {
             let (size, most) = (note.len() >> 10, LONGEST_NOTE >> 10);
-            return Err(Error::Refused(format!(
-                "the variables, mounts and seccomp rules that gpuslice must change take {size} KiB, and may take {most}; \
-                 shorten the rules on ioctl, PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"
-            )));
+            return Err(Error::refused(format!(
+                "the variables, mounts and seccomp rules that gpuslice must change take {size} KiB, and may \
+                 take {most}"
+            ))
+            .with_cure("shorten the rules on ioctl, PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"));
         }
         self.add(CREATE_HOOKS, entry(vec![config, format!("{MARK_VARIABLE}={MARKED}"), format!("{NOTE}{note}")])?)?;
         Ok(self.json)
@@ -186,14 +187,14 @@ fn array<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Vec<Value>> {
     if value.is_null() {
         *value = Value::Array(Vec::new());
     }
-    value.as_array_mut().ok_or_else(|| Error::Refused(format!("{pointer} in {CONFIG_FILE} is not an array")))
+    value.as_array_mut().ok_or_else(|| Error::refused(format!("{pointer} in {CONFIG_FILE} is not an array")))
 }
 
 /// The value at `pointer`, made as null with the objects above it if it is missing.
 fn place<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Value> {
     pointer.split('/').skip(1).try_fold(json, |value, key| match value {
         Value::Null | Value::Object(_) => Ok(&mut value[key]),
-        _ => Err(Error::Refused(format!("{pointer} in {CONFIG_FILE} is not inside an object"))),
+        _ => Err(Error::refused(format!("{pointer} in {CONFIG_FILE} is not inside an object"))),
     })
 }
 

@@ -51,7 +51,7 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
     };
     match &line.verb {
         Verb::Create { other_config: true, .. } => {
-            Err(Error::Refused("--config is not supported; put the bundle's config in config.json".into()))
+            Err(Error::refused("--config is not supported").with_cure("put the bundle's config in config.json"))
         }
         Verb::Create { id, bundle, .. } => {
             let bundle = bundle.canonicalize().context(|| format!("cannot open the bundle {}", bundle.display()))?;
@@ -108,7 +108,7 @@ fn stop(
 }
 
 fn exec(runtime: &Path, arguments: &[OsString]) -> Error {
-    Error::Host(format!("cannot run {}: {}", runtime.display(), Command::new(runtime).args(arguments).exec()))
+    Error::host(format!("cannot run {}: {}", runtime.display(), Command::new(runtime).args(arguments).exec()))
 }
 
 /// Reserves what the bundle asks for and writes it into `config.json`. Says whether it asked for anything.

@@ -82,6 +82,15 @@ def test_a_dry_run_writes_nothing_and_prints_the_diff_that_install_makes(root, t
     assert copy.read_text() == config.read_text()
 
 
+def test_a_dry_run_can_say_by_its_status_whether_anything_would_change(root):
+    def status():
+        return root.install("docker", "--dry-run", "--exit-code", check=False).returncode
+
+    assert status() == 3
+    root.install("docker")
+    assert status() == 0
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_later_install_keeps_the_engines_own_config_until_another_is_named(root, engine):
     root.write("srv/my config.toml", "")

@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.target.carry_out(&plan, &disk, &engine_config, "is already set up")? {
         output::line(first_use(engine))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(args.target.status(&plan))
 }
 
 fn executable(disk: &Disk, folder: &Path, name: &str) -> Result<String> {

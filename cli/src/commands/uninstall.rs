@@ -19,5 +19,5 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         plan.notes.push(format!("{launcher} stays, since the engine stops running containers through it"));
     }
     args.target.carry_out(&plan, &disk, &config, "does not use gpuslice")?;
-    Ok(ExitCode::SUCCESS)
+    Ok(args.target.status(&plan))
 }

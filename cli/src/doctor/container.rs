@@ -23,7 +23,7 @@ pub fn check(config: &Config, inventory: &Inventory) -> Finding {
         run_probe(config, limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
     match outcome {
         Ok(outcome) => judge(limit, &outcome),
-        Err(message) => Finding::from_message(CHECK, format!("a slice of {limit} failed: {message}"), SEE_THE_LOG),
+        Err(message) => Finding::fault(CHECK, format!("a slice of {limit} failed: {message}"), SEE_THE_LOG),
     }
 }
 

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use gpuslice_node::Error;
 use gpuslice_node::runtime::which;
 
 use super::{Finding, Status, output_of};
@@ -62,7 +63,8 @@ fn not_set_up(engine: Engine, config: Option<&Path>) -> Finding {
 }
 
 fn unreadable(engine: Engine, error: &anyhow::Error) -> Finding {
-    Finding::from_message(engine, format!("{error:#}"), "mend the engine's config")
+    let error = error.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::host(format!("{error:#}")));
+    Finding::from_error(engine, &error, "mend the engine's config")
 }
 
 fn cure(engine: Engine, config: Option<&Path>) -> String {

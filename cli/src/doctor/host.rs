@@ -72,7 +72,7 @@ pub fn executables(folder: &Path) -> Finding {
 pub fn driver(config: &Config) -> Vec<Finding> {
     let inventory = match Survey::fresh(config) {
         Ok(survey) => survey.inventory,
-        Err(error) => return vec![Finding::from_message("driver", error, "mend the driver until nvidia-smi works")],
+        Err(error) => return vec![Finding::from_error("driver", &error, "mend the driver until nvidia-smi works")],
     };
     let mut findings = vec![version(config, &inventory)];
     for card in &inventory.cards {
@@ -89,7 +89,7 @@ pub fn driver(config: &Config) -> Vec<Finding> {
     }
     findings.push(match nodes::needed(&inventory.location, &usable) {
         Ok(nodes) => Finding::ok("devices", format!("{} nodes in {}", nodes.len(), inventory.location.nodes.display())),
-        Err(error) => Finding::from_message("devices", error, "run nvidia-smi as root"),
+        Err(error) => Finding::from_error("devices", &error, "run nvidia-smi as root"),
     });
     findings
 }
@@ -99,7 +99,7 @@ fn version(config: &Config, inventory: &Inventory) -> Finding {
     match inventory.check_driver() {
         Ok(()) => Finding::ok("driver", format!("{version} in {}", inventory.location.libraries.display())),
         Err(error) => {
-            let fault = Finding::from_message("driver", error, "");
+            let fault = Finding::from_error("driver", &error, "");
             if !config.allow_unchecked_driver {
                 return fault;
             }
@@ -112,6 +112,6 @@ fn version(config: &Config, inventory: &Inventory) -> Finding {
 pub fn runtime(folder: &Path) -> Finding {
     match output_of(Command::new(folder.join(SHIM)).arg("--version")) {
         Ok(text) => Finding::ok("runtime", text.lines().find(|line| !line.starts_with("gpuslice")).unwrap_or("runs")),
-        Err(message) => Finding::from_message("runtime", message, "install runc, or mend `runtime` in the config file"),
+        Err(message) => Finding::fault("runtime", message, "install runc, or mend `runtime` in the config file"),
     }
 }

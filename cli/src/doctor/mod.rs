@@ -10,6 +10,7 @@ pub mod requests;
 use std::fmt::{self, Display};
 use std::process::{Command, Stdio};
 
+use gpuslice_node::Error;
 use gpuslice_node::text::printable;
 use serde::Serialize;
 
@@ -47,12 +48,9 @@ impl Finding {
         Self { status: Status::Fault, cure: Some(cure.to_string()), ..Self::ok(check, detail) }
     }
 
-    /// From one of gpuslice's messages, most of which end in a semicolon and what to do. The rest get `otherwise`.
-    fn from_message(check: impl Display, message: impl Display, otherwise: &str) -> Self {
-        let message = message.to_string();
-        let message = message.trim_start_matches("gpuslice: ");
-        let (detail, cure) = message.rsplit_once("; ").unwrap_or((message, otherwise));
-        Self::fault(check, detail, cure)
+    /// An error that names no cure gets `otherwise`.
+    fn from_error(check: impl Display, error: &Error, otherwise: &str) -> Self {
+        Self::fault(check, &error.cause, error.cure.as_deref().unwrap_or(otherwise))
     }
 }
 

@@ -24,7 +24,7 @@ pub fn check(config: &Config, inventory: &Inventory) -> Option<Finding> {
     let least = least(config);
     let fault = |table: &str, request: Result<Request>| {
         let why = request.and_then(|request| place(&request)).err()?;
-        Some(Finding::from_message(CHECK, format!("{table}: {why}"), "mend the config file"))
+        Some(Finding::from_error(CHECK, &why.within(table), "mend the config file"))
     };
     let fault = fault("no request fits max_request and min_memory", least.clone())
         .or_else(|| fault("default_request is refused", least.map(|least| default.clone().or(&least))));

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use gpuslice_node::Error;
 
 use super::{Change, Files};
 
@@ -45,11 +46,10 @@ impl Disk {
     /// Makes one change, and returns the backup that holds what was there.
     pub fn apply(&self, change: &Change, backup_folder: &Path) -> Result<Option<PathBuf>> {
         let path = self.locate(&change.path)?;
-        ensure!(
-            self.read(&change.path)?.as_deref() == change.before.as_deref().map(str::as_bytes),
-            "another program has just changed {}; run the command again",
-            change.path.display()
-        );
+        if self.read(&change.path)?.as_deref() != change.before.as_deref().map(str::as_bytes) {
+            let cause = format!("another program has just changed {}", change.path.display());
+            return Err(Error::unavailable(cause).with_cure("run the command again").into());
+        }
         let like = fs::metadata(&path).ok();
         let backup = match &change.before {
             Some(before) => Some(self.back_up(&change.path, before, backup_folder, like.as_ref())?),
@@ -133,11 +133,12 @@ fn file_name(path: &Path) -> String {
 }
 
 fn failure(verb: &str, path: &Path, error: &io::Error) -> anyhow::Error {
-    let (cause, cure) = match error.kind() {
-        ErrorKind::PermissionDenied => ("permission denied".to_owned(), "; run this as root"),
-        ErrorKind::ResourceBusy => ("it is a mount point".to_owned(), "; mount its folder, not the file"),
-        ErrorKind::IsADirectory => ("it is a folder".to_owned(), "; name a file"),
-        _ => (error.to_string(), ""),
-    };
-    anyhow!("cannot {verb} {}: {cause}{cure}", path.display())
+    let because = |cause: &str| Error::host(format!("cannot {verb} {}: {cause}", path.display()));
+    match error.kind() {
+        ErrorKind::PermissionDenied => because("permission denied").with_cure("run this as root"),
+        ErrorKind::ResourceBusy => because("it is a mount point").with_cure("mount its folder, not the file"),
+        ErrorKind::IsADirectory => because("it is a folder").with_cure("name a file"),
+        _ => because(&error.to_string()),
+    }
+    .into()
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use gpuslice_node::Error;
 use serde_json::Value;
 
 use super::containerd::{self, Containerd};
@@ -41,7 +42,10 @@ pub struct K3s;
 impl Editor for K3s {
     fn install(&self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
         if config.extension().is_none_or(|extension| extension != "tmpl") {
-            bail!("k3s would overwrite {} at its next start; name {TEMPLATE_V3} or {TEMPLATE_V2}", config.display());
+            bail!(
+                Error::host(format!("k3s would overwrite {} at its next start", config.display()))
+                    .with_cure(format!("name {TEMPLATE_V3} or {TEMPLATE_V2}"))
+            );
         }
         let file = files.source(config)?;
         let version = if config.ends_with(TEMPLATE_V3) || file.text.contains("io.containerd.cri.v1.") { 3 } else { 2 };

@@ -21,8 +21,9 @@ mod toml;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::ValueEnum;
+use gpuslice_node::Error;
 use gpuslice_node::config::PATH_VARIABLE;
 use gpuslice_node::runtime::{HOOK, SHIM};
 
@@ -193,9 +194,7 @@ pub fn launcher_path(config: &Path) -> PathBuf {
 }
 
 fn still_the_default(config: &Path, key: &str) -> anyhow::Error {
-    anyhow!(
-        "`{key}` names {HANDLER}, and the engine would not start without it; {} is left as it is: choose another \
-         default first",
-        config.display()
-    )
+    let config = config.display();
+    let cause = format!("`{key}` names {HANDLER}, and the engine would not start without it");
+    Error::host(cause).with_cure(format!("{config} is left as it is: choose another default first")).into()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use gpuslice_node::Error;
 use gpuslice_node::config::PATH_VARIABLE;
 use gpuslice_node::runtime::HOOK;
 use serde_json::{Value, json};
@@ -68,7 +69,11 @@ pub fn hook_file(files: &dyn Files) -> Result<PathBuf> {
     // Of two files with one name, Podman takes that in the later folder.
     let existing = candidates.iter().rfind(|file| matches!(files.read(file), Ok(Some(_))));
     let file = existing.or(candidates.last()).cloned();
-    file.context("hooks_dir in containers.conf is empty, so Podman runs no hook; name a folder there")
+    file.ok_or_else(|| {
+        Error::host("hooks_dir in containers.conf is empty, so Podman runs no hook")
+            .with_cure("name a folder there")
+            .into()
+    })
 }
 
 /// Every hook that Podman may read, whatever its name.
@@ -114,11 +119,17 @@ pub fn variables(files: &dyn Files, config: &Path) -> Result<Vec<String>> {
 fn parse(file: &Source) -> Result<Value> {
     let path = file.path.display();
     if file.path.extension().is_none_or(|extension| extension != "json") {
-        bail!("Podman reads only *.json files in hooks.d, so not {path}; name a file such as hooks.d/gpuslice.json");
+        bail!(
+            Error::host(format!("Podman reads only *.json files in hooks.d, so not {path}"))
+                .with_cure("name a file such as hooks.d/gpuslice.json")
+        );
     }
     let entry = json::parse(file)?;
     if entry != json!({}) && !entry["hook"]["path"].as_str().is_some_and(|hook| hook.ends_with(HOOK)) {
-        bail!("{path} holds something other than gpuslice's hook, and is left as it is; name a new file in hooks.d");
+        bail!(
+            Error::host(format!("{path} holds something other than gpuslice's hook, and is left as it is"))
+                .with_cure("name a new file in hooks.d")
+        );
     }
     Ok(entry)
 }

@@ -2,10 +2,14 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::Result;
 
 use super::{Disk, Engine, Plan, folder_for_extras};
+
+/// 1 is a failure, and 2 a wrong command line.
+const WOULD_CHANGE: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -17,6 +21,9 @@ pub struct Target {
     /// Show the changes as a diff, and write nothing
     #[arg(long)]
     dry_run: bool,
+    /// With --dry-run, end with status 3 if there is something to change
+    #[arg(long, requires = "dry_run")]
+    exit_code: bool,
     /// Where the host's files are mounted, when this runs in a container; every other path is then the host's
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
@@ -31,6 +38,10 @@ impl Target {
             None => self.engine.default_config(&disk)?,
         };
         Ok((disk, config))
+    }
+
+    pub fn status(&self, plan: &Plan) -> ExitCode {
+        if self.exit_code && !plan.changes.is_empty() { ExitCode::from(WOULD_CHANGE) } else { ExitCode::SUCCESS }
     }
 
     /// Makes or shows the changes, and tells whether any was made. `already` is the engine's state when there is none.

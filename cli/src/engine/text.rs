@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use gpuslice_node::Error;
 use gpuslice_node::text::pasting_fault;
 use similar::{ChangeTag, TextDiff};
 
@@ -56,7 +57,10 @@ impl Source {
     pub fn fault_on(&self, line: usize, cause: &str) -> anyhow::Error {
         let cause = pasting_fault(self.text.lines().nth(line - 1).unwrap_or_default())
             .map_or_else(|| cause.to_owned(), |fault| format!("{cause} ({fault})"));
-        anyhow::anyhow!("{}, line {line}: {cause}; the file is left as it is: mend it first", self.path.display())
+        anyhow::anyhow!(
+            Error::host(format!("{}, line {line}: {cause}", self.path.display()))
+                .with_cure("the file is left as it is: mend it first")
+        )
     }
 }
 
@@ -72,11 +76,17 @@ pub fn append(text: &str, block: &str) -> String {
 fn utf8(path: &Path, bytes: Vec<u8>) -> Result<String> {
     let path = path.display();
     if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.iter().take(2).any(|&b| b == 0) {
-        bail!("{path}, line 1: the file is in UTF-16; it is left as it is: save it as UTF-8");
+        bail!(
+            Error::host(format!("{path}, line 1: the file is in UTF-16"))
+                .with_cure("it is left as it is: save it as UTF-8")
+        );
     }
     String::from_utf8(bytes).or_else(|error| {
         let line = line_of(error.as_bytes(), error.utf8_error().valid_up_to());
-        bail!("{path}, line {line}: this is not UTF-8; the file is left as it is: save it as UTF-8")
+        bail!(
+            Error::host(format!("{path}, line {line}: this is not UTF-8"))
+                .with_cure("the file is left as it is: save it as UTF-8")
+        )
     })
 }
 

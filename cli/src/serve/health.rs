@@ -34,14 +34,14 @@ impl Health {
     pub fn check_progress(&self) -> Result<()> {
         match self.step {
             Some((what, since)) if since.elapsed() > LONGEST_STEP => {
-                Err(Error::Host(format!("{} has waited over {LONGEST_STEP:?} for {what}", self.name)))
+                Err(Error::host(format!("{} has waited over {LONGEST_STEP:?} for {what}", self.name)))
             }
             _ => Ok(()),
         }
     }
 
     pub fn last_outcome(&self) -> Result<()> {
-        self.outcome.clone().unwrap_or_else(|| Err(Error::Host("it is starting".into())))
+        self.outcome.clone().unwrap_or_else(|| Err(Error::host("it is starting")))
     }
 }
 

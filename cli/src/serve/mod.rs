@@ -113,7 +113,7 @@ impl Daemon {
     ) -> anyhow::Result<()> {
         let (daemon, end) = (self.clone(), end.clone());
         thread::Builder::new().name(name.into()).spawn(move || {
-            let panicked = |_| Err(Error::Host("a thread of serve has failed; start it again".into()));
+            let panicked = |_| Err(Error::host("a thread of serve has failed").with_cure("start it again"));
             if let Err(error) = catch_unwind(AssertUnwindSafe(|| work(&daemon))).unwrap_or_else(panicked) {
                 let _ = end.send(Err(error));
             }
@@ -139,9 +139,8 @@ impl Daemon {
         events::note_refusals(store, &slices);
         let mut members = slices.iter().flat_map(|slice| &slice.members);
         if members.any(|member| !member.holder.is_visible()) {
-            let fault =
-                "the slices' processes cannot be seen from here; run gpuslice serve in the host's PID namespace";
-            return Err(Error::Host(fault.into()));
+            let fault = Error::host("the slices' processes cannot be seen from here");
+            return Err(fault.with_cure("run gpuslice serve in the host's PID namespace"));
         }
         // The limit of a slice with no `memory` follows what programs outside any slice hold.
         if slices.iter().flat_map(|slice| &slice.gpus).any(|gpu| gpu.memory.is_none()) {

@@ -35,7 +35,7 @@ pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
     stop.thread_block()?;
     let (sender, messages) = mpsc::channel();
     let (signals, keys) = (sender.clone(), sender.clone());
-    thread::spawn(move || stop.wait().map(|_| signals.send(Message::Quit)));
+    thread::spawn(move || stop.wait().is_ok() && signals.send(Message::Quit).is_ok());
     thread::spawn(move || keep_sampling(&config, interval, &sender));
 
     // A fault at the start is an ordinary error, on the ordinary screen.
@@ -46,7 +46,7 @@ pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
     let mut terminal = ratatui::try_init().context("cannot set the terminal up")?;
     thread::spawn(move || {
         while event::read().is_ok_and(|event| keys.send(Message::Terminal(event)).is_ok()) {}
-        keys.send(Message::Quit)
+        keys.send(Message::Quit).is_ok()
     });
     let outcome = show(&mut terminal, model, &messages);
     // After a hang-up there is no terminal to restore, or to complain on.

@@ -114,7 +114,7 @@ fn save_and_check(transaction: &mut Transaction, survey: &Survey, before: &[Slic
         let room = host.room(card)?;
         if now.borrowed.get(&card) > survey.borrowed.get(&card) && room.reserved + room.outside > room.capacity {
             let index = room.card.nvml_index;
-            return Err(Error::NoRoom(format!("a slice with no memory limit has just taken the room on GPU {index}")));
+            return Err(Error::no_room(format!("a slice with no memory limit has just taken the room on GPU {index}")));
         }
     }
     Ok(())

@@ -9,8 +9,6 @@ mod role;
 mod update;
 mod wait;
 
-use std::time::Duration;
-
 pub use commit::follow;
 pub use plan::Applicant;
 pub use reserve::{Reservation, reserve};
@@ -25,12 +23,7 @@ use crate::state::{Store, ledger, queue};
 use crate::system::{Moment, Process};
 use crate::{Error, Result};
 
-fn no_room(why: &str, waited: Option<Duration>) -> Error {
-    Error::NoRoom(match waited {
-        Some(wait) => format!("{why} after waiting {wait:?}; ask for less, or wait longer"),
-        None => format!("{why}; ask for less, or set wait=5m"),
-    })
-}
+const NO_ROOM_CURE: &str = "ask for less, or set wait=5m";
 
 /// What the hook finds reserved for its container.
 pub enum Attached {
@@ -104,7 +97,9 @@ pub fn confirm(config: &Config, slice: &Slice) -> Result<()> {
     }
     for gpu in &slice.gpus {
         if let Some(why) = &survey.inventory.card(gpu.uuid)?.unusable {
-            return Err(Error::Refused(format!("GPU {} cannot be sliced: {why}; use another GPU", gpu.nvml_index)));
+            return Err(
+                Error::refused(format!("GPU {} cannot be sliced: {why}", gpu.nvml_index)).with_cure("use another GPU")
+            );
         }
     }
     if slice.gpus.iter().all(|gpu| survey.outside_on(gpu.uuid).0 == 0) {
@@ -116,7 +111,8 @@ pub fn confirm(config: &Config, slice: &Slice) -> Result<()> {
         for gpu in &slice.gpus {
             let (room, memory) = (host.room(gpu.uuid)?, gpu.memory.unwrap_or_default());
             if !room.admits(memory) {
-                let error = no_room(&format!("no GPU has {memory} free ({})", room.describe()), None);
+                let error =
+                    Error::no_room(format!("no GPU has {memory} free ({})", room.describe())).with_cure(NO_ROOM_CURE);
                 transaction.drop_members(|member| slice.members.iter().any(|ours| ours.key == member.key));
                 return Err(error);
             }

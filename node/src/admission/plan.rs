@@ -16,7 +16,7 @@ use crate::slice::{self, Container, GpuSlice, Member, OwnLimits, Slice, lesser};
 use crate::system::{Moment, Process, random_key};
 use crate::text::excerpt;
 use crate::units::{Bytes, Uuid};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A container that needs slices.
 pub struct Applicant<'a> {
@@ -45,7 +45,9 @@ impl<'a> Applicant<'a> {
         let pods = pod.iter().chain(role.demands().iter().filter_map(|demand| demand.pod.as_ref()));
         if let Some(name) = pods.flat_map(Pod::names).chain([&container.id]).find(|name| name.len() > LONGEST_NAME) {
             let name = excerpt(name);
-            return Err(Error::Refused(format!("the name {name} is longer than {LONGEST_NAME} bytes; shorten it")));
+            return Err(
+                Error::refused(format!("the name {name} is longer than {LONGEST_NAME} bytes")).with_cure("shorten it")
+            );
         }
         Ok(Self {
             container,
@@ -91,15 +93,15 @@ pub fn plan(
 ) -> Result<Plan> {
     let on = |outside, slices, awaited| plan_on(config, applicant, &survey.inventory, outside, slices, awaited);
     let (no_outside, no_queue) = Default::default();
-    on(&survey.outside, slices, awaited).map_err(|error| match error {
+    on(&survey.outside, slices, awaited).map_err(|error| {
         // Each of a pod's slices may fit, and all of them never. Then no wait would help.
-        Error::NoRoom(_) => match on(&no_outside, &[], &no_queue) {
-            Err(Error::NoRoom(why)) => Error::Refused(format!(
-                "the pod's slices do not fit together even on an empty host: beside the others, {why}; ask for less"
-            )),
-            _ => error,
-        },
-        _ => error,
+        let is_no_room = |error: &Error| error.kind == ErrorKind::NoRoom;
+        let never = is_no_room(&error).then(|| on(&no_outside, &[], &no_queue).err()).flatten().filter(is_no_room);
+        let Some(Error { cause, .. }) = never else { return error };
+        Error::refused(format!(
+            "the pod's slices do not fit together even on an empty host: beside the others, {cause}"
+        ))
+        .with_cure("ask for less")
     })
 }
 
@@ -167,9 +169,8 @@ fn pods_slice<'a>(demand: &Demand, slices: &'a [Slice]) -> Result<Option<&'a Sli
     let pods: Vec<&Slice> = slices.iter().filter(|slice| slice.owned_by_sandbox).filter(of_pod).collect();
     let own = pods.iter().find(|slice| slice.pod.as_ref().is_some_and(|theirs| theirs.container == pod.container));
     if own.is_none() && pods.iter().any(|slice| slice.members.iter().any(|member| member.is_sandbox)) {
-        return Err(Error::Refused(
-            "the pod did not ask for this slice when it was created; put the annotation on a new pod".into(),
-        ));
+        return Err(Error::refused("the pod did not ask for this slice when it was created")
+            .with_cure("put the annotation on a new pod"));
     }
     Ok(own.copied())
 }
@@ -184,17 +185,17 @@ fn stays(slice: &Slice, demand: &Demand, inventory: &Inventory) -> Result<bool> 
         return Ok(true);
     }
     if matches!(demand.grant, Grant::Claimed(_)) && theirs > ours {
-        return Err(Error::Refused(format!(
-            "NVIDIA_VISIBLE_DEVICES names {theirs} GPUs, and the pod's slice has {ours}; a variable cannot add one, so \
-             annotate the pod with gpuslice.dev/count={theirs}"
-        )));
+        return Err(Error::refused(format!(
+            "NVIDIA_VISIBLE_DEVICES names {theirs} GPUs, and the pod's slice has {ours}"
+        ))
+        .with_cure(format!("a variable cannot add one, so annotate the pod with gpuslice.dev/count={theirs}")));
     }
     if slice.tenants().next().is_some() {
-        return Err(Error::Refused(format!(
-            "the pod's slice is in use ({}), and this container was given another GPU; give it a slice of its own, \
-             with gpuslice.dev/memory.CONTAINER",
+        return Err(Error::refused(format!(
+            "the pod's slice is in use ({}), and this container was given another GPU",
             slice.summary()
-        )));
+        ))
+        .with_cure("give it a slice of its own, with gpuslice.dev/memory.CONTAINER"));
     }
     Ok(false)
 }
@@ -259,18 +260,18 @@ fn check_nothing_is_left_open(applicant: &Applicant, demand: &Demand, slice: &Sl
     let granted = cards.select(granted)?;
     let lacking = slice.gpus.iter().find(|gpu| granted.iter().all(|card| card.uuid != gpu.uuid));
     if let Some(gpu) = lacking.filter(|_| !slice.owned_by_sandbox) {
-        return Err(Error::Refused(format!(
-            "the request names GPU {}, which the container lacks, and the hook alone cannot add it; drop devices, or \
-             use gpuslice-runtime",
+        return Err(Error::refused(format!(
+            "the request names GPU {}, which the container lacks, and the hook alone cannot add it",
             gpu.nvml_index
-        )));
+        ))
+        .with_cure("drop devices, or use gpuslice-runtime"));
     }
     match granted.iter().find(|card| slice.on(card.uuid).is_none()) {
-        Some(card) => Err(Error::Refused(format!(
-            "the container has GPU {}, which the request leaves out, and the hook alone cannot take it away; drop \
-             devices and count, or use gpuslice-runtime",
+        Some(card) => Err(Error::refused(format!(
+            "the container has GPU {}, which the request leaves out, and the hook alone cannot take it away",
             card.nvml_index
-        ))),
+        ))
+        .with_cure("drop devices and count, or use gpuslice-runtime")),
         None => Ok(()),
     }
 }

@@ -1,7 +1,7 @@
 //! Makes the slices that a container needs, at once or when there is room.
 
 use super::wait::{ASK_DRIVER_EVERY, Sleep, Waiting};
-use super::{Applicant, commit, no_room, plan};
+use super::{Applicant, NO_ROOM_CURE, commit, plan};
 use crate::bundle::Role;
 use crate::config::Config;
 use crate::driver::{Inventory, Survey};
@@ -10,7 +10,7 @@ use crate::slice::{self, Slice};
 use crate::state::{Store, Transaction, queue};
 use crate::system::Moment;
 use crate::text::excerpt;
-use crate::{Error, Result, log};
+use crate::{Error, ErrorKind, Result, log};
 
 pub struct Reservation {
     pub inventory: Inventory,
@@ -48,7 +48,7 @@ pub fn reserve(config: &Config, applicant: &Applicant) -> Result<Reservation> {
             Err(error) => Err(error),
         };
         match (outcome, &mut waiting) {
-            (Err(why @ Error::Unavailable(_)), Some(waiting)) => {
+            (Err(why), Some(waiting)) if why.kind == ErrorKind::Unavailable => {
                 waiting.note(why)?;
                 if !waiting.is_queued() {
                     // With a ticket it keeps its turn, and can be cancelled.
@@ -76,7 +76,7 @@ fn look(
     let survey = &commit::with_ledgers(transaction, survey);
     let is_old = survey.taken < since;
     match (attempt(transaction, applicant, survey, since, waiting.is_none()), waiting) {
-        (Err(Error::NoRoom(why)), Some(waiting)) => {
+        (Err(why), Some(waiting)) if why.kind == ErrorKind::NoRoom => {
             // While reservations alone keep it out, the driver is not asked.
             let for_outsiders = !survey.outside.is_empty() && {
                 let mut without = survey.clone();
@@ -89,12 +89,14 @@ fn look(
                 return Ok(Attempt::NeedsSurveySince(since));
             }
             let sleep = waiting.queue(transaction, || plan::usable_cards(config, applicant, &survey.inventory))?;
-            waiting.note(Error::NoRoom(why))?;
+            waiting.note(why)?;
             Ok(Attempt::Waits { sleep, for_outsiders })
         }
         // Nothing is refused on old figures.
-        (Err(Error::NoRoom(_) | Error::Refused(_)), _) if is_old => Ok(Attempt::NeedsSurveySince(since)),
-        (Err(Error::NoRoom(why)), None) => Err(no_room(&why, None)),
+        (Err(Error { kind: ErrorKind::NoRoom | ErrorKind::Refused, .. }), _) if is_old => {
+            Ok(Attempt::NeedsSurveySince(since))
+        }
+        (Err(why), None) if why.kind == ErrorKind::NoRoom => Err(why.with_cure(NO_ROOM_CURE)),
         (outcome, _) => outcome,
     }
 }
@@ -114,9 +116,8 @@ fn attempt(
     let mut members = transaction.slices().iter().flat_map(|slice| &slice.members);
     if members.any(|member| member.container.is(&applicant.container) && member.container.root.is_some()) {
         let id = excerpt(&applicant.container.id);
-        return Err(Error::Refused(format!(
-            "a container with the ID {id} already exists; delete it, or use another ID"
-        )));
+        return Err(Error::refused(format!("a container with the ID {id} already exists"))
+            .with_cure("delete it, or use another ID"));
     }
     let awaited = queue::awaited_before(transaction, applicant.arrived)?;
     let mut plan = plan::plan(config, applicant, survey, transaction.slices(), &awaited)?;

@@ -21,7 +21,7 @@ pub struct Updated {
 /// admitted like a new request. When this returns, the slice's limiters and its neighbours' have been woken.
 pub fn update(config: &Config, name: &str, change: &Request) -> Result<Updated> {
     if change.devices.is_some() || change.count.is_some() || change.wait.is_some() {
-        return Err(Error::Refused("only memory, compute, weight and priority can change in a running slice".into()));
+        return Err(Error::refused("only memory, compute, weight and priority can change in a running slice"));
     }
     let arrived = Moment::now();
     // Only growth depends on the driver's figures, so any other change works while NVML does not.
@@ -97,9 +97,8 @@ fn changed(slice: &Slice, change: &Request, host: &Host, config: &Config, used: 
         let growth = part.memory.unwrap_or_default() - held;
         if !room.admits(growth) {
             let free = room.describe();
-            return Err(Error::NoRoom(format!(
-                "no room for {growth} more ({free}); ask for less, or shrink another slice"
-            )));
+            return Err(Error::no_room(format!("no room for {growth} more ({free})"))
+                .with_cure("ask for less, or shrink another slice"));
         }
         if part.memory.unwrap_or_default() < limit || (gpu.memory.is_none() && part.memory.is_some()) {
             after.shrunk = Some(Moment::now());

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{Applicant, no_room};
+use super::Applicant;
 use crate::state::Transaction;
 use crate::state::queue::{self, Ticket};
 use crate::state::watch::Watch;
 use crate::system::{Moment, Process};
 use crate::units::{HostPid, Uuid};
-use crate::{Error, Result, log};
+use crate::{Error, ErrorKind, Result, log};
 
 /// However often the host changes, a waiter rests this long between two looks.
 const LEAST_REST: Duration = Duration::from_millis(100);
@@ -57,12 +57,13 @@ impl<'a> Waiting<'a> {
     pub fn check(&self) -> Result<()> {
         let Some(why) = &self.why else { return Ok(()) };
         if Moment::now() >= self.deadline() {
-            return Err(match why {
-                Error::NoRoom(why) => no_room(why, Some(self.limit)),
-                why => why.clone(),
+            return Err(match why.kind {
+                ErrorKind::NoRoom => Error::no_room(format!("{} after waiting {:?}", why.cause, self.limit))
+                    .with_cure("ask for less, or wait longer"),
+                _ => why.clone(),
             });
         }
-        let ended = |how| Err(Error::Refused(format!("the wait for room has ended: {how}")));
+        let ended = |how| Err(Error::refused(format!("the wait for room has ended: {how}")));
         if self.place.as_ref().is_some_and(|(ticket, _)| ticket.is_cancelled()) {
             return ended("the container was killed or deleted");
         }
@@ -80,7 +81,7 @@ impl<'a> Waiting<'a> {
     pub fn note(&mut self, why: Error) -> Result<()> {
         let before = self.why.replace(why.clone());
         self.check()?;
-        if before.is_none_or(|before| std::mem::discriminant(&before) != std::mem::discriminant(&why)) {
+        if before.is_none_or(|before| before.kind != why.kind) {
             log!(Warn, "{} waits: {why}", self.applicant.container.id);
         }
         Ok(())

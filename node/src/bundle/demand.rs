@@ -67,13 +67,11 @@ impl Role {
         let default = terms.default;
         let (common, mut named) = Request::from_annotations(&spec.annotations)?;
         let Some(pod) = Pod::from_annotations(&spec.annotations) else {
-            return match named.keys().next() {
-                Some(name) => Err(Error::Refused(format!(
-                    "an annotation is meant for the container {0} of a pod, and this is no pod; leave out the .{0}",
-                    excerpt(name)
-                ))),
-                None => alone(spec, engine, common, default),
+            let Some(name) = named.keys().next().map(|name| excerpt(name)) else {
+                return alone(spec, engine, common, default);
             };
+            let cause = format!("an annotation is meant for the container {name} of a pod, and this is no pod");
+            return Err(Error::refused(cause).with_cure(format!("leave out the .{name}")));
         };
 
         // Beside containers' own slices, a pod's `priority` or `wait` is only their default.
@@ -155,11 +153,10 @@ fn alone(spec: &Spec, engine: Engine, annotated: Request, default: &Request) -> 
     let theirs = foreign::from_annotations(&spec.annotations, None)?.or(&foreign::from_variables(&spec.variables)?);
     let grant = Grant::read(spec, engine, false)?;
     match grant {
-        Grant::Nothing if engine == Engine::HookAlone => Err(Error::Refused(
-            "the container asks for a slice but has no GPU, and the hook alone cannot add one; give it one (such as \
-             --device nvidia.com/gpu=0), or use gpuslice-runtime"
-                .into(),
-        )),
+        Grant::Nothing if engine == Engine::HookAlone => {
+            Err(Error::refused("the container asks for a slice but has no GPU, and the hook alone cannot add one")
+                .with_cure("give it one (such as --device nvidia.com/gpu=0), or use gpuslice-runtime"))
+        }
         _ => {
             let request = ours.or(&theirs).or(default);
             Ok(Role::Tenant(Box::new(Demand { request, grant, pod: None, tighter: Vec::new() })))

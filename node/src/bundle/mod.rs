@@ -55,7 +55,8 @@ pub fn read(bundle: &Path) -> Result<Value> {
     File::open(&path).and_then(|file| file.take(LARGEST_CONFIG + 1).read_to_end(&mut bytes)).context(describe)?;
     if bytes.len() as u64 > LARGEST_CONFIG {
         let (path, most) = (path.display(), LARGEST_CONFIG >> 20);
-        return Err(Error::Refused(format!("{path} is larger than {most} MiB; shorten its variables or annotations")));
+        return Err(Error::refused(format!("{path} is larger than {most} MiB"))
+            .with_cure("shorten its variables or annotations"));
     }
     serde_json::from_slice(&bytes).map(Value::Object).context(describe)
 }

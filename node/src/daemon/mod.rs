@@ -40,11 +40,10 @@ pub fn ensure(config: &Config, slice: &Slice) -> Result<()> {
     }
     let has_no_cgroup = |member: &Member| member.attached.as_ref().is_some_and(|attached| attached.cgroup.is_none());
     if config.guard == Action::Kill && dependants(config, slice).any(has_no_cgroup) {
-        let why = "a slice with no shim needs the guard, which kills only in a container's own cgroup; give the \
-                   container one, or run it with gpuslice-runtime";
-        return Err(Error::Refused(why.into()));
+        let cause = "a slice with no shim needs the guard, which kills only in a container's own cgroup";
+        return Err(Error::refused(cause).with_cure("give the container one, or run it with gpuslice-runtime"));
     }
-    start(config).context(|| "a slice with no shim needs the guard, which is not running")
+    start(config).map_err(|error| error.within("a slice with no shim needs the guard, which is not running"))
 }
 
 /// Where a detached daemon leaves the reason why it ended, since nobody reads its stderr.
@@ -67,20 +66,23 @@ fn start(config: &Config) -> Result<()> {
     detach(config)?;
     let is_ready = || match fs::read_to_string(error_path(config)) {
         _ if is_at_work(&roles)? => Ok(true),
-        Ok(why) if !why.is_empty() => Err(Error::Host(why)),
+        Ok(why) if !why.is_empty() => Err(Error::host(why)),
         _ => Ok(false),
     };
     if wait(READY_WITHIN, is_ready)? {
         return Ok(());
     }
-    Err(Error::Host(format!("it has waited {READY_WITHIN:?} for gpuslice serve; see whether nvidia-smi works")))
+    Err(Error::host(format!("it has waited {READY_WITHIN:?} for gpuslice serve"))
+        .with_cure("see whether nvidia-smi works"))
 }
 
 fn is_at_work(roles: &Roles) -> Result<bool> {
     let Some(pid) = roles.holder(Role::Guard)? else { return Ok(false) };
     // A tracer stops it only for moments.
     if !wait(Duration::from_secs(1), || Ok(system::activity(pid) != Some(Activity::Stopped)))? {
-        return Err(Error::Host(format!("gpuslice serve, process {pid}, is stopped; continue it or end it")));
+        return Err(
+            Error::host(format!("gpuslice serve, process {pid}, is stopped")).with_cure("continue it or end it")
+        );
     }
     Ok(true)
 }

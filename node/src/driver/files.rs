@@ -61,10 +61,8 @@ impl Location {
         };
         let (root, libraries) = usual.or_else(unusual).ok_or_else(|| {
             let roots = roots.iter().map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or ");
-            Error::Host(format!(
-                "no NVIDIA driver: {NVML} is in no usual folder under {roots}; install the driver, or set \
-                 driver_root in the config file"
-            ))
+            Error::host(format!("no NVIDIA driver: {NVML} is in no usual folder under {roots}"))
+                .with_cure("install the driver, or set driver_root in the config file")
         })?;
         let on_host = config.driver_root.is_none() && Path::new("/dev/nvidiactl").exists();
         Ok(Self { nodes: if on_host { "/dev".into() } else { root.join("dev") }, root, libraries })
@@ -74,7 +72,7 @@ impl Location {
     pub fn library(&self, name: &str) -> Result<PathBuf> {
         library(&self.libraries, name).ok_or_else(|| {
             let folder = self.libraries.display();
-            Error::Host(format!("{name} is missing from {folder}; install the driver's compute libraries"))
+            Error::host(format!("{name} is missing from {folder}")).with_cure("install the driver's compute libraries")
         })
     }
 

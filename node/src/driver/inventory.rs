@@ -44,7 +44,7 @@ pub struct Inventory {
 impl Inventory {
     pub fn card(&self, uuid: Uuid) -> Result<&Card> {
         let card = self.cards.iter().find(|card| card.uuid == uuid);
-        card.ok_or_else(|| Error::Host(format!("the slice's card {uuid} is no longer on this host")))
+        card.ok_or_else(|| Error::host(format!("the slice's card {uuid} is no longer on this host")))
     }
 
     /// Refuses a driver whose requests the limiter might misread.
@@ -53,13 +53,13 @@ impl Inventory {
         if branch.is_some_and(|branch| CHECKED_BRANCHES.contains(&branch)) {
             return Ok(());
         }
-        Err(Error::Refused(format!(
-            "driver {} is outside the checked branches, {} to {}, so a limit might not hold; use one of those, or set \
-             allow_unchecked_driver = true in the config file",
+        Err(Error::refused(format!(
+            "driver {} is outside the checked branches, {} to {}, so a limit might not hold",
             self.driver_version,
             CHECKED_BRANCHES.start(),
             CHECKED_BRANCHES.end()
-        )))
+        ))
+        .with_cure("use one of those, or set allow_unchecked_driver = true in the config file"))
     }
 
     /// The cards that `devices` names, in its order.
@@ -69,7 +69,9 @@ impl Inventory {
         for device in devices {
             let card = self.named(device)?;
             if cards.contains(&card) {
-                return Err(Error::Refused(format!("the devices name GPU {} twice; name it once", card.nvml_index)));
+                return Err(
+                    Error::refused(format!("the devices name GPU {} twice", card.nvml_index)).with_cure("name it once")
+                );
             }
             cards.push(card);
         }
@@ -96,6 +98,7 @@ impl Inventory {
             Device::Minor(minor) => format!("/dev/nvidia{minor}"),
         };
         let known: Vec<String> = self.cards.iter().map(|card| format!("{} ({})", card.nvml_index, card.uuid)).collect();
-        Err(Error::Refused(format!("devices: {name} names {fault}; write one of {}", known.join(", "))))
+        Err(Error::refused(format!("devices: {name} names {fault}"))
+            .with_cure(format!("write one of {}", known.join(", "))))
     }
 }

@@ -37,9 +37,8 @@ pub fn needed(location: &Location, cards: &[&Card]) -> Result<Vec<DeviceNode>> {
         [CONTROL.into(), UVM.into()].into_iter().chain(cards.iter().map(|card| format!("nvidia{}", card.minor)));
     let required = names.map(|name: String| {
         let cure = if name == UVM { "nvidia-modprobe -u -c 0" } else { "nvidia-smi" };
-        let missing =
-            || format!("{} is missing; run `{cure}` as root to make it", location.nodes.join(&name).display());
-        find(location, &name).ok_or_else(|| Error::Host(missing()))
+        let missing = || Error::host(format!("{} is missing", location.nodes.join(&name).display()));
+        find(location, &name).ok_or_else(|| missing().with_cure(format!("run `{cure}` as root to make it")))
     });
     let nodes = required.chain(find(location, UVM_TOOLS).map(Ok)).collect::<Result<Vec<_>>>()?;
     nodes.iter().for_each(|node| link_by_number(location, node));

@@ -27,11 +27,11 @@ impl Nvml {
         let library = location.library(NVML)?;
         let nvml = nvml_wrapper::Nvml::builder().lib_path(library.as_os_str()).init();
         if matches!(nvml, Err(NvmlError::LibRmVersionMismatch)) {
-            return Err(Error::Host(format!(
-                "NVML ({}) does not match the kernel's module, as after an upgrade of the driver; reboot, or load the \
-                 module anew",
+            return Err(Error::host(format!(
+                "NVML ({}) does not match the kernel's module, as after an upgrade of the driver",
                 library.display()
-            )));
+            ))
+            .with_cure("reboot, or load the module anew"));
         }
         nvml.map(Self).context(|| format!("NVML ({}) does not start; see whether nvidia-smi works", library.display()))
     }
@@ -44,10 +44,10 @@ impl Nvml {
     pub fn check_process_list(&self) -> Result<()> {
         let version = self.driver_version()?;
         if has_odd_process_list(&version) {
-            return Err(Error::Host(format!(
-                "NVML of driver {version} lists processes in a layout of its own, which the guard cannot read; install \
-                 535.104 or later, or set guard = \"off\" in the config file"
-            )));
+            return Err(Error::host(format!(
+                "NVML of driver {version} lists processes in a layout of its own, which the guard cannot read"
+            ))
+            .with_cure("install 535.104 or later, or set guard = \"off\" in the config file"));
         }
         Ok(())
     }

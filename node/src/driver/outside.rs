@@ -64,8 +64,8 @@ pub fn read(config: &Config, nvml: &Nvml, cards: &[Card]) -> Result<Outside> {
 /// A card that gives no figure must not be taken for an empty one.
 fn used(nvml: &Nvml, card: &Card) -> Result<Bytes> {
     let index = card.nvml_index;
-    let failure = || format!("NVML does not give the memory in use on GPU {index}; see whether nvidia-smi works");
-    nvml.memory_used(index).ok_or_else(|| Error::Host(failure()))
+    let failure = || Error::host(format!("NVML does not give the memory in use on GPU {index}"));
+    nvml.memory_used(index).ok_or_else(|| failure().with_cure("see whether nvidia-smi works"))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, Stdio};
@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::state::disk;
 use crate::state::lock::{Timeouts, Wait};
 use crate::system::{self, Activity, Moment, Process};
-use crate::{Context, Error, Result, log};
+use crate::{Context, Error, ErrorKind, Result, log};
 
 /// The `argv[0]` under which any of our executables takes a survey.
 const PROGRAM: &str = "gpuslice-survey";
@@ -38,7 +38,7 @@ struct Note {
     process: Process,
     /// When it failed, or will have.
     ends: Moment,
-    why: String,
+    why: Error,
 }
 
 impl Note {
@@ -47,7 +47,7 @@ impl Note {
     }
 
     /// Without the note, others still give up, as on any lock that is stuck.
-    fn write(config: &Config, ends: Moment, why: String) {
+    fn write(config: &Config, ends: Moment, why: Error) {
         let _ = Process::this().and_then(|process| disk::write_json(&Self::path(config), &Self { process, ends, why }));
     }
 
@@ -98,13 +98,12 @@ impl<'a> Asker<'a> {
         let Some(note) = Note::read(self.config) else { return Ok(false) };
         let (lives, now) = (is_locked && note.process.lives(), Moment::now());
         if note.ends <= now && (lives || note.ends >= self.began) {
-            return Err(Error::Unavailable(note.why));
+            return Err(note.why);
         }
         let pid = note.process.pid;
         if lives && system::activity(pid) == Some(Activity::Stopped) && now >= self.began + SAY_AFTER {
-            return Err(Error::Unavailable(format!(
-                "{FAILURE}: the query, process {pid}, is stopped; resume it with `kill -CONT {pid}`, or end it"
-            )));
+            return Err(Error::unavailable(format!("{FAILURE}: the query, process {pid}, is stopped"))
+                .with_cure(format!("resume it with `kill -CONT {pid}`, or end it")));
         }
         if lives && now >= self.began + SAY_AFTER && !std::mem::replace(&mut self.has_said, true) {
             log!(Warn, "waiting for NVML to answer process {pid}, for {} s more", note.ends.remaining().as_secs());
@@ -119,7 +118,7 @@ impl<'a> Asker<'a> {
             }
             let under_way = match self.is_under_way(true) {
                 // It has left no note, or hangs after its work is done.
-                Ok(false) if Moment::now() >= self.began + 2 * TIMEOUT => Err(Error::Unavailable(overdue("NVML"))),
+                Ok(false) if Moment::now() >= self.began + 2 * TIMEOUT => Err(overdue("NVML")),
                 under_way => under_way,
             };
             if let Err(error) = under_way {
@@ -132,14 +131,10 @@ impl<'a> Asker<'a> {
         if status.success() {
             return Ok(());
         }
-        let mut message = String::new();
-        child.stdout.take().map(|mut stdout| stdout.read_to_string(&mut message));
-        Err(Error::Unavailable(match message.trim() {
-            "" if status.signal() == Some(nix::libc::SIGALRM) => {
-                Note::read(self.config).map_or_else(|| overdue("NVML"), |note| note.why)
-            }
-            "" => format!("{FAILURE}: the query ended with {status}; try nvidia-smi"),
-            message => message.into(),
+        let reported = child.stdout.take().and_then(|stdout| serde_json::from_reader(stdout).ok());
+        Err(reported.unwrap_or_else(|| match status.signal() {
+            Some(nix::libc::SIGALRM) => Note::read(self.config).map_or_else(|| overdue("NVML"), |note| note.why),
+            _ => Error::unavailable(format!("{FAILURE}: the query ended with {status}")).with_cure("try nvidia-smi"),
         }))
     }
 }
@@ -157,7 +152,7 @@ pub(crate) fn check_lock(config: &Config) -> Result<()> {
     let Ok(mut wait) = Wait::new(&folder, Timeouts::NEEDED) else { return Ok(()) };
     while !wait.try_lock()? {
         match Note::read(config).filter(|note| note.process.lives()) {
-            Some(note) if note.ends <= Moment::now() => return Err(Error::Unavailable(note.why)),
+            Some(note) if note.ends <= Moment::now() => return Err(note.why),
             Some(note) if system::activity(note.process.pid) != Some(Activity::Stopped) => break,
             _ => wait.pause()?,
         }
@@ -180,10 +175,15 @@ fn command(config: &Config, lock: File) -> Command {
 /// If this process was started to take a survey, takes it and gives the exit status. Each executable calls this first.
 pub fn take_if_asked() -> Option<ExitCode> {
     std::env::args_os().next().filter(|name| name == PROGRAM)?;
-    let taken = Config::load().and_then(|config| {
-        super::survey::take(&config).inspect_err(|error| Note::write(&config, Moment::now(), error.to_string()))
+    // Whatever went wrong, it may pass, so those who wait go on waiting.
+    let passing = |error| Error { kind: ErrorKind::Unavailable, ..error };
+    let taken = Config::load().map_err(passing).and_then(|config| {
+        super::survey::take(&config)
+            .map_err(passing)
+            .inspect_err(|error| Note::write(&config, Moment::now(), error.clone()))
     });
-    Some(taken.inspect_err(|error| println!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
+    let report = |error: &Error| drop(serde_json::to_writer(io::stdout(), error));
+    Some(taken.inspect_err(report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 
 /// The query is about to call this library, and dies if that takes too long.
@@ -198,8 +198,9 @@ pub(super) fn end(config: &Config) {
     let _ = flock(io::stdin(), FlockOperation::Unlock);
 }
 
-fn overdue(library: &str) -> String {
-    format!("{FAILURE}: {library} has not answered in {TIMEOUT_SECONDS} s; see whether nvidia-smi works")
+fn overdue(library: &str) -> Error {
+    Error::unavailable(format!("{FAILURE}: {library} has not answered in {TIMEOUT_SECONDS} s"))
+        .with_cure("see whether nvidia-smi works")
 }
 
 pub(super) fn folder(config: &Config) -> PathBuf {

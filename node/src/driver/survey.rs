@@ -60,7 +60,7 @@ impl Survey {
     /// A survey no older than `moment`. Callers that arrive together share one.
     pub fn since(config: &Config, moment: Moment) -> Result<Self> {
         let shared = Asker::new(config).share_or_ask(|| Self::kept(config).filter(|survey| survey.taken >= moment))?;
-        shared.or_else(|| read(config)).ok_or_else(|| Error::Host(format!("cannot read {}", file(config).display())))
+        shared.or_else(|| read(config)).ok_or_else(|| Error::host(format!("cannot read {}", file(config).display())))
     }
 
     /// Starts a survey and does not wait for it. A later [`Survey::since`] waits for it, or takes its own.
@@ -89,8 +89,8 @@ impl Survey {
 pub(super) fn take(config: &Config) -> Result<()> {
     // `gpuslice run` shares the state folder, so the slice's figures would be kept as the cards'.
     if system::is_in_a_slice() {
-        let message = "this command runs in a slice, which sees only its own part of the GPUs; run it on the host";
-        return Err(Error::Host(message.into()));
+        let message = "this command runs in a slice, which sees only its own part of the GPUs";
+        return Err(Error::host(message).with_cure("run it on the host"));
     }
     let last = read(config);
     let location = Location::find(config, last.as_ref().map(|last| last.inventory.location.libraries.as_path()))?;

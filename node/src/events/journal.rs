@@ -4,7 +4,7 @@
 //! needs no lock, and its place is a number and an offset.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use super::{Event, VERSION};
 use crate::config::Config;
 use crate::state::disk;
 use crate::state::lock::Timeouts;
-use crate::{Context, Error, Result};
+use crate::{Context, ErrorKind, Result};
 
 const FILE_BYTES: u64 = 1 << 20;
 const FILES: usize = 4;
@@ -30,7 +30,7 @@ impl Writer {
     pub fn lock(config: &Config) -> Result<Self> {
         let folder = folder(config);
         match disk::lock_within(&folder, Timeouts::BRIEF) {
-            Err(Error::Unavailable(_)) => Ok(Self { _lock: None, folder }),
+            Err(error) if error.kind == ErrorKind::Unavailable => Ok(Self { _lock: None, folder }),
             lock => Ok(Self { _lock: Some(lock?), folder }),
         }
     }
@@ -91,7 +91,7 @@ impl Cursor {
             }
             let (path, offset) = (file(&folder, number), if number == self.number { self.offset } else { 0 });
             let bytes = match read_from(&path, offset) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 bytes => bytes.map_err(|error| disk::failure("read", &path, &error))?,
             };
             *self = Self { number, offset };

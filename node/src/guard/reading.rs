@@ -34,7 +34,9 @@ impl Reading {
         }
         // A slice must not be judged by its limit on one card and its use of another.
         if Uuid::try_from(device.uuid().context(describe)?).ok() != Some(card.uuid) {
-            return Err(Error::Host(format!("GPU {index} has become another card; start gpuslice serve again")));
+            return Err(
+                Error::host(format!("GPU {index} has become another card")).with_cure("start gpuslice serve again")
+            );
         }
         let compute = device.running_compute_processes().context(describe)?;
         // A process that is on both lists has one figure.
@@ -53,10 +55,11 @@ pub fn check_driver(nvml: &Nvml) -> Result<()> {
     let version = nvml.driver_version()?;
     let branch = version.split('.').next().and_then(|branch| branch.parse::<u32>().ok());
     if branch.is_none_or(|branch| branch < TRANSLATES_PIDS) && system::own_pid_namespace() != FIRST_PID_NAMESPACE {
-        return Err(Error::Host(format!(
-            "driver {version} lists processes by the PIDs of the machine's first PID namespace, which here would name \
-             other processes; install {TRANSLATES_PIDS} or later, or set guard = \"off\" in the config file"
-        )));
+        return Err(Error::host(format!(
+            "driver {version} lists processes by the PIDs of the machine's first PID namespace, which \
+                 here would name other processes"
+        ))
+        .with_cure(format!("install {TRANSLATES_PIDS} or later, or set guard = \"off\" in the config file")));
     }
     Ok(())
 }

@@ -35,7 +35,7 @@ pub fn kill(slice: &Slice, pid: HostPid) -> Result<bool> {
     let visible = slice.tenants().filter(|member| member.holder.is_visible());
     let mut cgroups = visible.filter_map(|member| member.attached.as_ref()?.cgroup.as_ref()?.processes());
     if !cgroups.any(|processes| processes.contains(&pid)) {
-        return Err(Error::Host("no cgroup of the slice that can be seen from here holds the process".into()));
+        return Err(Error::host("no cgroup of the slice that can be seen from here holds the process"));
     }
     match pidfd_send_signal(&process, Signal::KILL) {
         Err(Errno::SRCH) => Ok(false),

@@ -110,7 +110,7 @@ impl<'a> Host<'a> {
 
     pub fn room(&self, card: Uuid) -> Result<&Room<'a>> {
         let room = self.rooms.iter().find(|room| room.card.uuid == card);
-        room.ok_or_else(|| Error::Host(format!("the card {card} is no longer on this host")))
+        room.ok_or_else(|| Error::host(format!("the card {card} is no longer on this host")))
     }
 
     /// The request's `devices`, else those that the engine granted, else any.
@@ -119,13 +119,12 @@ impl<'a> Host<'a> {
         let cards = self.inventory.select(named.unwrap_or(&Devices::All))?;
         let count = request.count.unwrap_or(if named.is_some() { cards.len() } else { 1 });
         if cards.is_empty() {
-            return Err(Error::Refused("the driver shows no GPU on this host; see what nvidia-smi says".into()));
+            return Err(Error::refused("the driver shows no GPU on this host").with_cure("see what nvidia-smi says"));
         }
         if count > cards.len().min(MAX_GPUS) {
             let most = cards.len().min(MAX_GPUS);
-            return Err(Error::Refused(format!(
-                "count={count}: this slice can have {most} GPU(s); write {most} or less"
-            )));
+            return Err(Error::refused(format!("count={count}: this slice can have {most} GPU(s)"))
+                .with_cure(format!("write {most} or less")));
         }
         request.check_lists(count)?;
         check_most(request, count, &self.config.max_request.request)?;
@@ -142,21 +141,28 @@ impl<'a> Host<'a> {
             Some(text) => format!("memory={}: {memory}", excerpt(text)),
             None => format!("memory={memory}"),
         };
-        let fault = match (&card.unusable, memory, most) {
-            (Some(why), ..) => format!("GPU {index} ({}) cannot be sliced: {why}; use another GPU", card.name),
-            (_, None, Some(most)) => format!("this host's max_request asks for a limit; write memory={most} or less"),
+        let at_most = |most: Bytes| format!("write {most} or less");
+        let (cause, cure) = match (&card.unusable, memory, most) {
+            (Some(why), ..) => {
+                (format!("GPU {index} ({}) cannot be sliced: {why}", card.name), "use another GPU".into())
+            }
+            (_, None, Some(most)) => {
+                ("this host's max_request asks for a limit".into(), format!("write memory={most} or less"))
+            }
             (_, Some(memory), Some(most)) if memory > most => {
-                format!("{} is above this host's max_request; write {most} or less", asked(memory))
+                (format!("{} is above this host's max_request", asked(memory)), at_most(most))
             }
             (_, Some(memory), _) if memory > usable => {
-                format!("{} is more than GPU {index} has; write {usable} or less", asked(memory))
+                (format!("{} is more than GPU {index} has", asked(memory)), at_most(usable))
             }
-            (_, Some(memory), _) if memory < rules.min_memory => {
-                format!("{} is too small to hold a CUDA context; write {} or more", asked(memory), rules.min_memory)
-            }
-            (_, None, _) if usable < rules.min_memory => {
-                format!("GPU {index} has {usable}, too little to hold a CUDA context; lower headroom or min_memory")
-            }
+            (_, Some(memory), _) if memory < rules.min_memory => (
+                format!("{} is too small to hold a CUDA context", asked(memory)),
+                format!("write {} or more", rules.min_memory),
+            ),
+            (_, None, _) if usable < rules.min_memory => (
+                format!("GPU {index} has {usable}, too little to hold a CUDA context"),
+                "lower headroom or min_memory".into(),
+            ),
             _ => {
                 return Ok(GpuSlice {
                     uuid: card.uuid,
@@ -166,10 +172,10 @@ impl<'a> Host<'a> {
                 });
             }
         };
-        Err(Error::Refused(fault))
+        Err(Error::refused(cause).with_cure(cure))
     }
 
-    /// A card for each position, or none at all. [`Error::NoRoom`] only if an empty host could do it.
+    /// A card for each position, or none at all. The error is one of no room only if an empty host could do it.
     pub fn place(&self, request: &Request, choice: &Choice) -> Result<Vec<GpuSlice>> {
         let ever = self.assign(request, choice, false)?;
         self.assign(request, choice, true).map_err(|_| self.no_room(choice, &ever))
@@ -198,7 +204,7 @@ impl<'a> Host<'a> {
                 }
             }
             let best = fits.into_iter().min_by_key(|(room, part)| self.rank(room, part));
-            parts.insert(position, best.ok_or(fault.unwrap_or(Error::NoRoom(String::new())))?.1);
+            parts.insert(position, best.ok_or(fault.unwrap_or(Error::no_room("")))?.1);
         }
         Ok(parts.into_values().collect())
     }
@@ -235,6 +241,6 @@ impl<'a> Host<'a> {
         let rooms = self.rooms.iter().filter(|room| choice.cards.contains(&room.card) && room.card.unusable.is_none());
         let rooms = rooms.map(Room::describe).collect::<Vec<_>>().join(", ");
         let subject = if choice.count == 1 { "no GPU has".into() } else { format!("no {} GPUs have", choice.count) };
-        Error::NoRoom(format!("{subject} {sizes} free ({rooms})"))
+        Error::no_room(format!("{subject} {sizes} free ({rooms})"))
     }
 }

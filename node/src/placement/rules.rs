@@ -103,9 +103,8 @@ impl From<RequestTable> for BTreeMap<String, Value> {
 pub fn check_most(request: &Request, gpus: usize, most: &Request) -> Result<()> {
     fn within<T: PartialOrd + std::fmt::Display>(key: &str, asked: T, most: Option<T>) -> Result<()> {
         match most.filter(|most| asked > *most) {
-            Some(most) => {
-                Err(Error::Refused(format!("{key}={asked} is above this host's max_request; write {most} or less")))
-            }
+            Some(most) => Err(Error::refused(format!("{key}={asked} is above this host's max_request"))
+                .with_cure(format!("write {most} or less"))),
             None => Ok(()),
         }
     }
@@ -120,10 +119,14 @@ pub fn check_most(request: &Request, gpus: usize, most: &Request) -> Result<()> 
     within("wait (in seconds)", seconds(request).unwrap_or(0.0), seconds(most))?;
     let Some(most) = most.compute_at(0) else { return Ok(()) };
     (0..gpus).try_for_each(|position| match request.compute_at(position) {
-        None => Err(Error::Refused(format!("this host's max_request asks for a cap; write compute={most} or less"))),
-        Some(_) if request.cap_only_when_shared => Err(Error::Refused(
-            "this host's max_request asks for a cap that always holds; set GPU_CORE_UTILIZATION_POLICY=force".into(),
-        )),
+        None => {
+            Err(Error::refused("this host's max_request asks for a cap")
+                .with_cure(format!("write compute={most} or less")))
+        }
+        Some(_) if request.cap_only_when_shared => {
+            Err(Error::refused("this host's max_request asks for a cap that always holds")
+                .with_cure("set GPU_CORE_UTILIZATION_POLICY=force"))
+        }
         Some(cap) => within("compute", cap, Some(most)),
     })
 }

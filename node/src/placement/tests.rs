@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::ErrorKind;
 use crate::testing::{inventory, request, slice, uuid};
 
 fn config(text: &str) -> Config {
@@ -41,7 +42,7 @@ fn a_cap_goes_where_it_can_be_honoured() {
 #[test]
 fn no_room_gives_each_cards_free_figure() {
     let message = "no GPU has 13 GiB free (GPU 0 has 12 GiB, GPU 1 has 4 GiB)";
-    assert_eq!(place("", &[slice(0, 4), slice(1, 20)], "memory=13Gi"), Err(Error::NoRoom(message.into())));
+    assert_eq!(place("", &[slice(0, 4), slice(1, 20)], "memory=13Gi"), Err(Error::no_room(message)));
 }
 
 #[test]
@@ -57,7 +58,10 @@ fn what_no_wait_could_grant_is_refused_outright() {
         ("devices=0,GPU-A0", "twice"),
     ] {
         let outcome = place("", &[slice(0, 16), slice(1, 24)], keys);
-        assert!(matches!(&outcome, Err(Error::Refused(why)) if why.contains(cure)), "{keys}: {outcome:?}");
+        assert!(
+            matches!(&outcome, Err(why) if why.kind == ErrorKind::Refused && why.to_string().contains(cure)),
+            "{keys}: {outcome:?}"
+        );
     }
 }
 
@@ -71,8 +75,11 @@ fn a_list_follows_the_named_order_or_else_finds_a_card_for_each_size() {
 fn overcommit_raises_the_sum_and_never_one_slice() {
     let rules = "[placement]\novercommit = 1.5\nheadroom = '2Gi'";
     assert_eq!(place(rules, &[slice(0, 14)], "devices=0 memory=7Gi"), Ok(vec![0]));
-    assert!(matches!(place(rules, &[slice(0, 14)], "devices=0 memory=8Gi"), Err(Error::NoRoom(_))));
-    assert!(matches!(place(rules, &[], "devices=0 memory=15Gi"), Err(Error::Refused(_))));
+    assert!(matches!(
+        place(rules, &[slice(0, 14)], "devices=0 memory=8Gi"),
+        Err(Error { kind: ErrorKind::NoRoom, .. })
+    ));
+    assert!(matches!(place(rules, &[], "devices=0 memory=15Gi"), Err(Error { kind: ErrorKind::Refused, .. })));
 }
 
 #[test]
@@ -87,7 +94,10 @@ fn overcommit_begins_when_no_card_has_real_room_and_is_spread_by_size() {
 #[test]
 fn a_slice_with_no_memory_needs_a_card_with_a_context_unreserved() {
     assert_eq!(place("", &[slice(0, 16), slice(1, 1), slice(1, 1)], "compute=10"), Ok(vec![1]));
-    assert!(matches!(place("", &[slice(0, 16), slice(1, 24)], "compute=10"), Err(Error::NoRoom(_))));
+    assert!(matches!(
+        place("", &[slice(0, 16), slice(1, 24)], "compute=10"),
+        Err(Error { kind: ErrorKind::NoRoom, .. })
+    ));
 }
 
 #[test]
@@ -104,7 +114,7 @@ fn outside_memory_and_earlier_waiters_take_room() {
     let (config, inventory) = (config(""), inventory(&[16, 24]));
     let host = Host::new(&config, &inventory, &[(uuid(0), Bytes::gib(13))].into(), []).with_queue(&[uuid(1)].into());
     assert_eq!(place_on(&host, "memory=3Gi").unwrap()[0].uuid, uuid(0));
-    assert!(matches!(place_on(&host, "memory=4Gi"), Err(Error::NoRoom(_))));
+    assert!(matches!(place_on(&host, "memory=4Gi"), Err(Error { kind: ErrorKind::NoRoom, .. })));
     assert!(place_on(&host, "devices=1 compute=10").is_ok());
 }
 

@@ -157,10 +157,8 @@ impl Request {
             (_, Some(values)) => ("compute", values.count()),
             _ => return Ok(()),
         };
-        Err(Error::Refused(format!(
-            "{key} is given for {given} GPU(s), and the slice has {gpus}; give one value for all, or one for each \
-             with a matching count or devices"
-        )))
+        Err(Error::refused(format!("{key} is given for {given} GPU(s), and the slice has {gpus}"))
+            .with_cure("give one value for all, or one for each with a matching count or devices"))
     }
 }
 
@@ -169,5 +167,5 @@ fn variable_of(key: &str) -> String {
 }
 
 pub(crate) fn bad_value(name: &str, text: &str, why: &str) -> Error {
-    Error::Refused(format!("{}={}: {why}", excerpt(name), excerpt(text)))
+    Error::refused(format!("{}={}: {why}", excerpt(name), excerpt(text)))
 }

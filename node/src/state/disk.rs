@@ -61,10 +61,12 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 pub fn failure(verb: &str, path: &Path, error: &io::Error) -> Error {
-    let cure = match error.kind() {
-        ErrorKind::PermissionDenied => "; run gpuslice as root",
-        ErrorKind::StorageFull | ErrorKind::ReadOnlyFilesystem => "; make room there, or set state_dir in the config",
-        _ => "",
-    };
-    Error::Host(format!("cannot {verb} {}: {error}{cure}", path.display()))
+    let failure = Error::host(format!("cannot {verb} {}: {error}", path.display()));
+    match error.kind() {
+        ErrorKind::PermissionDenied => failure.with_cure("run gpuslice as root"),
+        ErrorKind::StorageFull | ErrorKind::ReadOnlyFilesystem => {
+            failure.with_cure("make room there, or set state_dir in the config")
+        }
+        _ => failure,
+    }
 }

@@ -22,9 +22,10 @@ pub fn find<'a>(slices: &'a [Slice], name: &str) -> Result<&'a Slice> {
                 let keys: Vec<_> =
                     several.iter().map(|slice| format!("{} ({})", slice.key, excerpt(&slice.id))).collect();
                 let (name, keys) = (excerpt(name), keys.join(", "));
-                return Err(Error::Refused(format!("{name} names several slices; write one's key: {keys}")));
+                return Err(Error::refused(format!("{name} names several slices"))
+                    .with_cure(format!("write one's key: {keys}")));
             }
         }
     }
-    Err(Error::Refused(format!("there is no slice {}; `gpuslice ps` lists them", excerpt(name))))
+    Err(Error::refused(format!("there is no slice {}", excerpt(name))).with_cure("`gpuslice ps` lists them"))
 }

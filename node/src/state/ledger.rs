@@ -47,7 +47,7 @@ pub fn provide(store: Store, slice: &mut Slice) -> Result<Found> {
         return Ok(found);
     }
     if in_use {
-        return Err(Error::Host("the ledger that the pod's containers share is lost; restart the pod".into()));
+        return Err(Error::host("the ledger that the pod's containers share is lost").with_cure("restart the pod"));
     }
     let folder = store.folder(slice).join(FOLDER);
     remove(&store.folder(slice));

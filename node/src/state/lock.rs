@@ -100,19 +100,20 @@ impl<'a> Wait<'a> {
 
     fn failure(&self) -> Error {
         let (folder, seconds) = (self.folder.display(), self.began.elapsed().as_secs_f32());
-        let holder = match holder(&self.file) {
-            None => "a process that cannot be seen from here; find it with lslocks on the host".into(),
+        let (holder, cure) = match holder(&self.file) {
+            None => ("a process that cannot be seen from here".into(), "find it with lslocks on the host".into()),
             Some(pid) => {
                 let name = system::name_and_pids(pid).map(|(name, _)| format!(" ({name})")).unwrap_or_default();
                 match system::activity(pid) {
-                    Some(Activity::Stopped) => {
-                        format!("process {pid}{name}, which is stopped; resume it with `kill -CONT {pid}`, or end it")
-                    }
-                    _ => format!("process {pid}{name}; try again, or end that process if it hangs"),
+                    Some(Activity::Stopped) => (
+                        format!("process {pid}{name}, which is stopped"),
+                        format!("resume it with `kill -CONT {pid}`, or end it"),
+                    ),
+                    _ => (format!("process {pid}{name}"), "try again, or end that process if it hangs".to_owned()),
                 }
             }
         };
-        Error::Unavailable(format!("waited {seconds:.1} s for the lock on {folder}, held by {holder}"))
+        Error::unavailable(format!("waited {seconds:.1} s for the lock on {folder}, held by {holder}")).with_cure(cure)
     }
 }
 

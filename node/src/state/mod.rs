@@ -143,12 +143,12 @@ fn read_record(folder: &Path) -> Result<Option<Slice>> {
     let slice = serde_json::from_slice::<Slice>(&bytes).ok();
     let stated = || serde_json::from_slice::<serde_json::Value>(&bytes).ok()?["version"].as_u64();
     match slice.as_ref().map(|slice| slice.version.into()).or_else(stated) {
-        Some(version) if version > slice::VERSION.into() => Err(Error::Host(format!(
-            "{} has version {version}, and this gpuslice reads version {}; go back to the newer gpuslice until its \
-             containers have ended",
+        Some(version) if version > slice::VERSION.into() => Err(Error::host(format!(
+            "{} has version {version}, and this gpuslice reads version {}",
             path.display(),
             slice::VERSION
-        ))),
+        ))
+        .with_cure("go back to the newer gpuslice until its containers have ended")),
         _ => Ok(slice.filter(|slice| slice.is_sound() && folder.file_name() == Some(slice.key.as_ref()))),
     }
 }

@@ -45,7 +45,7 @@ impl Ticket {
         let path = folder(transaction.store).join(random_key());
         let (deadline, container, process) = (Some(deadline), Some(container.clone()), Some(Process::this()?));
         disk::write_json(&path, &Waiter { version: VERSION, arrived, cards, deadline, container, process })?;
-        let lock = disk::try_lock(&path).ok_or_else(|| Error::Host(format!("cannot lock {}", path.display())))?;
+        let lock = disk::try_lock(&path).ok_or_else(|| Error::host(format!("cannot lock {}", path.display())))?;
         Ok(Self { path, _lock: lock })
     }
 

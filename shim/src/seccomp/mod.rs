@@ -179,5 +179,6 @@ fn names_ioctl(rule: &Value) -> bool {
 }
 
 fn refusal(cause: &str, cure: &str) -> Error {
-    Error::Refused(format!("the container's seccomp profile cannot take gpuslice's rule on ioctl: {cause}; {cure}"))
+    Error::refused(format!("the container's seccomp profile cannot take gpuslice's rule on ioctl: {cause}"))
+        .with_cure(cure)
 }
