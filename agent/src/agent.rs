@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::Survey;
-use gpuslice_node::state::Store;
-use gpuslice_node::system::Moment;
-use gpuslice_node::units::Bytes;
+use gpuslice_host::clock;
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::store::Store;
+use gpuslice_model::units::Bytes;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, PostParams};
 use kube::runtime::{WatchStreamExt, reflector, watcher};
@@ -17,25 +17,25 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::claim::Claim;
-use crate::patience::Patience;
+use crate::bound_pod::BoundPod;
+use crate::debounce::Debounce;
+use crate::figure::{self, Cards};
 use crate::resource;
-use crate::room::{self, Cards};
 
 /// How often the record of slices is read, besides at each change of a pod.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 /// How long the agent leaves the API server alone after a failed write, and waits for the watches after an eviction.
 const REST: Duration = Duration::from_secs(3);
 const LONGEST_WRITE: Duration = Duration::from_secs(10);
-/// The chart's readiness probe renews the survey far more often, as long as the driver answers.
-const OLDEST_SURVEY: Duration = Duration::from_secs(120);
+/// The chart's readiness probe renews the device cache far more often, as long as the driver answers.
+const OLDEST_CACHE: Duration = Duration::from_secs(120);
 
 struct Agent {
     client: Client,
     config: Config,
     name: String,
     evict_after: Option<Duration>,
-    patience: Patience,
+    debounce: Debounce,
     /// The last figure written, and the node's version before it. The watch shows a write a moment later.
     written: Option<(Bytes, Option<String>)>,
     rests_until: Instant,
@@ -53,9 +53,9 @@ pub async fn run(client: Client, config: Config, name: String, evict_after: Opti
         node_events.map_ok(|_| false)
     ));
 
-    let (patience, rests_until) = (Patience::default(), Instant::now());
+    let (debounce, rests_until) = (Debounce::default(), Instant::now());
     let mut agent =
-        Agent { client, config, name, evict_after, patience, written: None, rests_until, driver_fault: None };
+        Agent { client, config, name, evict_after, debounce, written: None, rests_until, driver_fault: None };
     let mut has_all_pods = false;
     loop {
         match timeout(LOOK_EVERY, events.next()).await {
@@ -71,8 +71,8 @@ pub async fn run(client: Client, config: Config, name: String, evict_after: Opti
             continue;
         };
         let default = &agent.config.default_request.request;
-        let claims: Vec<Claim> = pods.state().iter().filter_map(|pod| Claim::of(pod, default)).collect();
-        let outcome = timeout(LONGEST_WRITE, agent.reconcile(&node, &claims)).await;
+        let bound_pods: Vec<BoundPod> = pods.state().iter().filter_map(|pod| BoundPod::of(pod, default)).collect();
+        let outcome = timeout(LONGEST_WRITE, agent.reconcile(&node, &bound_pods)).await;
         if let Err(error) = outcome.context("the API server does not answer").and_then(|outcome| outcome) {
             eprintln!("gpuslice: {error:#}");
             agent.rest();
@@ -81,14 +81,14 @@ pub async fn run(client: Client, config: Config, name: String, evict_after: Opti
 }
 
 impl Agent {
-    async fn reconcile(&mut self, node: &Node, claims: &[Claim]) -> Result<()> {
+    async fn reconcile(&mut self, node: &Node, bound_pods: &[BoundPod]) -> Result<()> {
         let (cards, now) = (self.cards(), Instant::now());
-        let room::Assessment { figure, waiting } = room::assess(&self.config, cards.as_ref(), claims);
-        if let Some(claim) = self.evict_after.and_then(|limit| self.patience.overdue(&waiting, limit, now)) {
+        let figure::Assessment { figure, waiting } = figure::assess(&self.config.terms(), cards.as_ref(), bound_pods);
+        if let Some(bound_pod) = self.evict_after.and_then(|limit| self.debounce.overdue(&waiting, limit, now)) {
             // The figure goes down first, or the room that the pod seems to leave would draw its replacement here.
-            self.publish(node, figure - claim.counted).await?;
-            let why = cards.as_ref().and_then(|cards| cards.place(&self.config, claim).err());
-            match self.evict(claim, &why.map(|why| why.to_string()).unwrap_or_default()).await {
+            self.publish(node, figure - bound_pod.counted).await?;
+            let why = cards.as_ref().and_then(|cards| cards.place(&self.config.terms(), bound_pod).err());
+            match self.evict(bound_pod, &why.map(|why| why.to_string()).unwrap_or_default()).await {
                 Ok(()) => self.rest(),
                 Err(error) => return self.publish(node, figure).await.and(Err(error)),
             }
@@ -98,7 +98,7 @@ impl Agent {
             Some((figure, before)) if *before == node.resource_version() => Some(*figure),
             _ => resource::published(node),
         };
-        if self.patience.is_due(published, figure, now) {
+        if self.debounce.is_due(published, figure, now) {
             self.publish(node, figure).await?;
         }
         Ok(())
@@ -106,7 +106,7 @@ impl Agent {
 
     fn rest(&mut self) {
         self.rests_until = Instant::now() + REST;
-        self.patience.unsettle();
+        self.debounce.mark_dirty();
     }
 
     async fn publish(&mut self, node: &Node, figure: Bytes) -> Result<()> {
@@ -119,7 +119,7 @@ impl Agent {
     }
 
     /// With no grace, since nothing of the pod has run: until it is gone, the figure is below the bound pods' sum.
-    async fn evict(&self, Claim { namespace, name, uid, .. }: &Claim, why: &str) -> Result<()> {
+    async fn evict(&self, BoundPod { namespace, name, uid, .. }: &BoundPod, why: &str) -> Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -147,14 +147,14 @@ impl Agent {
 }
 
 fn read_cards(config: &Config) -> Result<Cards> {
-    let age = |survey: &Survey| Moment::now().0.checked_sub(survey.taken.0).map(Duration::from_nanos);
-    let survey = Survey::last(config).filter(|survey| age(survey).is_some_and(|age| age < OLDEST_SURVEY));
-    let Survey { inventory, outside, .. } =
-        survey.context("the driver has not answered lately; see the log of the container `serve`")?;
+    let age = |cache: &DeviceCache| clock::now().0.checked_sub(cache.taken.0).map(Duration::from_nanos);
+    let cache = DeviceCache::last(config.paths()).filter(|cache| age(cache).is_some_and(|age| age < OLDEST_CACHE));
+    let DeviceCache { inventory, unmanaged_bytes, .. } =
+        cache.context("the driver has not answered lately; see the log of the container `serve`")?;
     if !config.allow_unchecked_driver {
         inventory.check_driver()?;
     }
-    let slices = Store::new(config).recorded()?;
+    let slices = Store::new(&config.state_dir).recorded()?;
     let placed = slices.iter().filter_map(|slice| Some(slice.pod.as_ref()?.uid.clone())).collect();
-    Ok(Cards { inventory, outside, placed, reserved: slices.into_iter().map(|slice| slice.gpus).collect() })
+    Ok(Cards { inventory, unmanaged_bytes, placed, reserved: slices.into_iter().map(|slice| slice.gpus).collect() })
 }

@@ -3,10 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod agent;
-mod claim;
-mod patience;
+mod bound_pod;
+mod debounce;
+mod figure;
 mod resource;
-mod room;
 mod withdraw;
 
 use std::process::ExitCode;
@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use gpuslice_node::config::Config;
+use gpuslice_host::config::Config;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Publishes a node's GPU memory as the extended resource gpuslice.dev/memory. The Helm chart runs it.

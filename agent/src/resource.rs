@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_node::units::Bytes;
+use gpuslice_model::units::Bytes;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::api::{Api, Patch, PatchParams};

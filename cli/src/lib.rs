@@ -4,11 +4,9 @@
 
 mod commands;
 mod doctor;
-mod engine;
 mod host_container;
 mod output;
-mod serve;
-mod snapshot;
+mod target;
 mod top;
 #[allow(unsafe_code)]
 mod utilisation;
@@ -27,7 +25,7 @@ pub struct Cli {
 
 /// The whole of the `gpuslice` executable.
 pub fn main() -> ExitCode {
-    if let Some(status) = gpuslice_node::driver::survey::take_if_asked().or_else(host_container::init::run_if_asked) {
+    if let Some(status) = gpuslice_host::devices::probe_if_asked().or_else(host_container::init::run_if_asked) {
         return status;
     }
     Cli::parse().command.run().unwrap_or_else(|error| {

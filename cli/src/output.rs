@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 
-use gpuslice_node::bundle::Pod;
-use gpuslice_node::text::printable;
+use gpuslice_model::text::printable;
 use serde::Serialize;
 
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
@@ -35,14 +34,6 @@ pub fn reader_left(error: &anyhow::Error) -> bool {
 /// A table's cell for a figure that may be absent.
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
-}
-
-/// What people call a slice: its pod's path, or its ID, cut short if an engine generated it.
-pub fn slice_name(id: &str, pod: Option<&Pod>) -> String {
-    const LONG_ID: usize = 64;
-    const SHORT_ID: usize = 12;
-    let is_generated = id.len() == LONG_ID && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    pod.map_or_else(|| if is_generated { &id[..SHORT_ID] } else { id }.into(), Pod::path)
 }
 
 pub fn line(text: &str) -> anyhow::Result<()> {

@@ -7,10 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::{Nvml, Survey};
-use gpuslice_node::status::{self, SliceStatus};
-use gpuslice_node::{log, system};
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::driver::Nvml;
+use gpuslice_host::process;
+use gpuslice_host::status::{self, SliceStatus};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork};
@@ -36,8 +37,7 @@ fn ask(config: &Config, slices: &mut [SliceStatus]) -> Result<Vec<Option<f64>>> 
     drop(theirs);
     let mut bytes = Vec::new();
     if ours.read_to_end(&mut bytes).is_err() {
-        log!(
-            Warn,
+        log::warn!(
             "NVML has not answered in {TIMEOUT:?}, so some utilisation is unknown; see whether nvidia-smi works"
         );
         kill(child, Signal::SIGKILL)?;
@@ -45,7 +45,7 @@ fn ask(config: &Config, slices: &mut [SliceStatus]) -> Result<Vec<Option<f64>>> 
     // Where PID 1 reaps no orphans, each command would leave a zombie.
     let began = Instant::now();
     while waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) && began.elapsed() < TIMEOUT / 4 {
-        system::pause_since(began);
+        process::pause_since(began);
     }
     Ok(serde_json::from_slice(&bytes)?)
 }
@@ -56,7 +56,7 @@ fn answer(config: &Config, slices: &mut [SliceStatus], parent: UnixStream) -> Re
     dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?;
     // It may be left behind by a parent that is killed.
     nix::unistd::alarm::set(60);
-    let nvml = Nvml::open(&Survey::known(config)?.inventory.location)?;
+    let nvml = Nvml::open(&DeviceCache::known(config.paths())?.inventory.location)?;
     status::add_utilisation(slices, &nvml);
     let figures: Vec<_> = slices.iter().flat_map(|slice| &slice.gpus).map(|gpu| gpu.utilisation_percent).collect();
     Ok(serde_json::to_writer(parent, &figures)?)

@@ -4,9 +4,9 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gpuslice_node::bundle::Spec;
-use gpuslice_node::driver::files::CUDA;
-use gpuslice_node::{ld_cache, log};
+use gpuslice_bundle::Spec;
+use gpuslice_host::driver::files::CUDA;
+use gpuslice_host::ld_cache;
 
 use crate::mounts::Tree;
 use crate::rootfs::Rootfs;
@@ -40,7 +40,7 @@ pub fn list(rootfs: &mut Rootfs, spec: &Spec) -> io::Result<()> {
         && rootfs.resolve(Path::new(NIX_DRIVER).join(CUDA)).is_err()
         && let Err(error) = show_at(rootfs, NIX_DRIVER.as_ref())
     {
-        log!(Info, "cannot put the driver in {NIX_DRIVER}: {error}");
+        log::info!("cannot put the driver in {NIX_DRIVER}: {error}");
     }
 
     let old = rootfs.read(ld_cache::PATH, LARGEST_CACHE)?;
@@ -60,7 +60,7 @@ pub fn list(rootfs: &mut Rootfs, spec: &Spec) -> io::Result<()> {
     if config.parent().is_some_and(|parent| rootfs.resolve(parent).is_ok())
         && let Err(error) = rootfs.replace(config, &[folder.as_os_str().as_bytes(), b"\n"].concat())
     {
-        log!(Info, "cannot write {LOADER_CONFIG}: {error}");
+        log::info!("cannot write {LOADER_CONFIG}: {error}");
     }
     Ok(())
 }

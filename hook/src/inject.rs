@@ -7,14 +7,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use caps::{CapSet, Capability};
-use gpuslice_node::bundle::Spec;
-use gpuslice_node::config::Config;
-use gpuslice_node::request::foreign::{is_hami_limiter, preload_without_hami};
-use gpuslice_node::runtime::{HOOK, ROOT_ARGUMENT, SHIM};
-use gpuslice_node::slice::{Member, Slice};
-use gpuslice_node::state::{Store, ledger};
-use gpuslice_node::units::HostPid;
-use gpuslice_node::{Context, Error, Result, ld_cache, log};
+use gpuslice_bundle::Spec;
+use gpuslice_bundle::foreign::{is_hami_limiter, preload_without_hami};
+use gpuslice_host::config::Config;
+use gpuslice_host::ld_cache;
+use gpuslice_host::runtime::{HOOK, ROOT_ARGUMENT, SHIM};
+use gpuslice_host::store::{Store, ledger};
+use gpuslice_model::slice::{Member, Slice};
+use gpuslice_model::units::HostPid;
+use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::ld_cache::LIMITER_FOR_OTHER_LOADERS;
 use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, POLICY_FILE};
@@ -52,7 +53,7 @@ impl Sources {
         let take_ledger = || Tree::of_file(&ledger.file).context(|| "cannot take the ledger for the container");
         Ok(Self {
             libraries,
-            policy: Tree::of_path(&Store::new(config).policy_path(slice, member))?,
+            policy: Tree::of_path(&Store::new(&config.state_dir).policy_path(slice, member))?,
             ledger: ledger.through.map_or_else(take_ledger, |pid| mounts::in_namespace_of(pid, take_ledger))?,
             extra: extra.collect::<Result<_>>()?,
         })
@@ -150,7 +151,7 @@ fn preload_list(ours: &[PathBuf], image: &[u8]) -> Vec<u8> {
     let theirs = lines.flat_map(|line| line.split(|byte| b" \t\r:".contains(byte))).filter(|entry| {
         let is_hami = is_hami_limiter(&String::from_utf8_lossy(entry));
         if is_hami {
-            log!(Info, "HAMi's limiter is left out of {PRELOAD_LIST}");
+            log::info!("HAMi's limiter is left out of {PRELOAD_LIST}");
         }
         !entry.is_empty() && !is_hami && !ours.iter().any(|path| path.as_os_str().as_bytes() == *entry)
     });

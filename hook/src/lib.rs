@@ -16,21 +16,24 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpuslice_node::admission::{self, Applicant, Attached};
-use gpuslice_node::bundle::{self, Engine, Role, Spec};
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::{Inventory, Survey, survey};
-use gpuslice_node::runtime::ROOT_ARGUMENT;
-use gpuslice_node::slice::{Attachment, Container, Slice};
-use gpuslice_node::system::{self, Cgroup, Process};
-use gpuslice_node::text::printable;
-use gpuslice_node::units::HostPid;
-use gpuslice_node::{Context, Error, Result, daemon, events, log, ordinals};
+use gpuslice_bundle::{Role, Spec, Via, pod};
+use gpuslice_host::admission::{self, Attached};
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::{self, DeviceCache};
+use gpuslice_host::events::Event;
+use gpuslice_host::runtime::ROOT_ARGUMENT;
+use gpuslice_host::store::Store;
+use gpuslice_host::{cgroup, clock, daemon, logger, process};
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::slice::{Attachment, Container, Slice};
+use gpuslice_model::text::printable;
+use gpuslice_model::units::HostPid;
+use gpuslice_model::{Context, Error, Result, ordinals};
 use oci_spec::runtime::{ContainerState, State};
 
 /// The whole of the `gpuslice-hook` executable.
 pub fn main() -> ExitCode {
-    if let Some(status) = survey::take_if_asked() {
+    if let Some(status) = devices::probe_if_asked() {
         return status;
     }
     let arguments: Vec<String> = std::env::args_os().skip(1).map(|text| text.to_string_lossy().into()).collect();
@@ -44,7 +47,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // crun hides a hook's stderr, so the config's log file is told too.
-            log::to_file(&error);
+            logger::to_file(&error);
             // It may name where one of the image's symlinks leads.
             eprintln!("gpuslice: {}", printable(&error.to_string()));
             ExitCode::FAILURE
@@ -53,7 +56,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(root: Option<PathBuf>) -> Result<()> {
-    let state: State = serde_json::from_reader(std::io::stdin().lock().take(bundle::LARGEST_CONFIG))
+    let state: State = serde_json::from_reader(std::io::stdin().lock().take(gpuslice_bundle::LARGEST_CONFIG))
         .context(|| "cannot read the container's state on stdin; a runtime runs this program, as an OCI hook")?;
     let (config, fault) = Config::load_or_salvage();
     std::env::set_current_dir("/").context(|| "cannot leave the working directory")?;
@@ -61,39 +64,44 @@ fn run(root: Option<PathBuf>) -> Result<()> {
     let container = Container { id: state.id().clone(), root, bundle };
     match (state.status(), state.pid().and_then(|pid| u32::try_from(pid).ok()).filter(|&pid| pid > 0)) {
         (ContainerState::Stopped, _) => {
-            if let Err(error) = admission::release(&config, &container) {
-                log!(Warn, "a later command will release {}: {error}", container.id);
+            if let Err(error) = admission::release(Store::new(&config.state_dir), &container) {
+                log::warn!("a later command will release {}: {error}", container.id);
             }
             Ok(())
         }
-        (_, Some(pid)) => create(&config, fault, &container, HostPid(pid))
-            .inspect_err(|why| events::note_refused_container(&config, &container, why)),
+        (_, Some(pid)) => create(&config, fault, &container, HostPid(pid)).inspect_err(|why| {
+            Event::refused(&container.id, pod::of_bundle(&container.bundle).as_ref(), &why.to_string())
+                .record(&config.state_dir)
+        }),
         (_, None) => Err(Error::host("the container's state has no pid").with_cure("run the hook at createRuntime")),
     }
 }
 
 fn create(config: &Config, fault: Option<Error>, container: &Container, pid: HostPid) -> Result<()> {
-    let spec = Spec::from_json(&bundle::read(&container.bundle)?)?;
-    let role = || admission::role(config, &spec, Engine::HookAlone);
+    let spec = Spec::from_json(&gpuslice_bundle::read(&container.bundle)?)?;
+    let role = || Role::read(&spec, Via::HookAlone, &config.terms(), || Store::new(&config.state_dir).slices());
     let after_shim = container.root.is_some();
     let own_role = (!after_shim).then(role);
-    if own_role == Some(Ok(Role::Bystander)) {
+    if own_role == Some(Ok(Role::NoGpu)) {
         return Ok(());
     }
     if let Some(error) = fault.or(own_role.and_then(Result::err)) {
         return Err(error);
     }
 
-    let init = Process::find(pid)?;
+    let init = process::find(pid)?;
     let attach = |inventory: &Inventory| {
-        admission::attach(config, container, &init, |slice| attachment(pid, &spec, slice, inventory))
+        admission::attach(Store::new(&config.state_dir), container, &init, |slice| {
+            attachment(pid, &spec, slice, inventory)
+        })
     };
-    // Whoever reserved has checked the survey against the driver.
-    let attached = match attach(&Survey::known(config)?.inventory)? {
+    // Whoever reserved has checked the device cache against the driver.
+    let attached = match attach(&DeviceCache::known(config.paths())?.inventory)? {
         Attached::Unreserved => {
             let role = role()?;
-            let applicant = Applicant::new(container.clone(), &spec, &role, Engine::HookAlone, init.clone())?;
-            attach(&admission::reserve(config, &applicant)?.inventory)?
+            let application =
+                gpuslice_bundle::application(container, &spec, &role, Via::HookAlone, init.clone(), clock::now())?;
+            attach(&admission::reserve(config.paths(), &config.terms(), &application)?.inventory)?
         }
         attached => attached,
     };
@@ -105,11 +113,11 @@ fn create(config: &Config, fault: Option<Error>, container: &Container, pid: Hos
             let root = container.bundle.join(&spec.root);
             let unloadable = inject::inject(pid, &root, &spec, sources)?;
             if let Some(why) = unloadable {
-                log!(Info, "{}: {why}, so it does not load the limiter", container.id);
-                admission::note_unloadable(config, &member, why)?;
+                log::info!("{}: {why}, so it does not load the limiter", container.id);
+                admission::note_unloadable(Store::new(&config.state_dir), &member, why)?;
             }
-            admission::confirm(config, &slice)?;
-            daemon::ensure(config, &slice)
+            admission::confirm(config.paths(), &config.terms(), &slice)?;
+            daemon::ensure(config.paths(), config.guard, &slice)
         }
     }
 }
@@ -117,14 +125,15 @@ fn create(config: &Config, fault: Option<Error>, container: &Container, pid: Hos
 /// What the kernel says of the new container, and how CUDA will number its cards.
 fn attachment(pid: HostPid, spec: &Spec, slice: &Slice, inventory: &Inventory) -> Result<Attachment> {
     let gone = || Error::host(format!("the container's first process, {pid}, is gone"));
-    let (_, pids) = system::name_and_pids(pid).ok_or_else(gone)?;
+    let (_, pids) = process::name_and_pids(pid).ok_or_else(gone)?;
     let cards: Vec<_> = slice.gpus.iter().map(|gpu| gpu.uuid).collect();
     Ok(Attachment {
-        cgroup: Cgroup::of(pid),
-        pid_namespace: system::pid_namespace(pid).ok_or_else(gone)?,
+        cgroup: cgroup::of(pid),
+        pid_namespace: process::pid_namespace(pid).ok_or_else(gone)?,
         pid_depth: pids.len().saturating_sub(1),
         folder: spec.limiter_folder().into(),
         ordinals: ordinals::of(&cards, inventory, &spec.variables),
+        limiter_features: gpuslice_region::LIMITER_FEATURES.map(String::from).into(),
         unloadable: None,
     })
 }

@@ -6,9 +6,9 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gpuslice_node::Result;
-use gpuslice_node::config::Config;
-use gpuslice_node::state::disk;
+use gpuslice_host::config::Config;
+use gpuslice_host::{disk, lock};
+use gpuslice_model::Result;
 
 const BYTES: &[u8] = include_bytes!(env!("GPUSLICE_LIMITER"));
 const MODE: u32 = 0o755;
@@ -26,7 +26,7 @@ pub fn unpack(config: &Config) -> Result<PathBuf> {
     if is_there() {
         return Ok(path);
     }
-    let _lock = disk::lock(&folder)?;
+    let _lock = lock::take(&folder)?;
     if !is_there() {
         for older in disk::list(&folder)? {
             let _ = fs::remove_file(older);

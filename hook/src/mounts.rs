@@ -5,9 +5,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use gpuslice_node::units::HostPid;
-use gpuslice_node::walk::kind;
-use gpuslice_node::{Context, Result};
+use gpuslice_host::walk::kind;
+use gpuslice_model::units::HostPid;
+use gpuslice_model::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags,

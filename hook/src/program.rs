@@ -4,15 +4,15 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use gpuslice_node::bundle::Spec;
-use gpuslice_node::text::excerpt;
+use gpuslice_bundle::Spec;
+use gpuslice_model::text::excerpt;
 
 use crate::rootfs::Rootfs;
 
 /// Programs that only start the one after their `--`.
 const INITS: [&str; 6] = ["gpuslice-init", "docker-init", "podman-init", "catatonit", "tini", "init"];
 /// As many as the kernel follows.
-const MOST_SCRIPTS: usize = 5;
+const MAX_SCRIPTS: usize = 5;
 const PT_INTERP: u64 = 3;
 
 /// `None` also when the program cannot be found or read: the runtime reports that.
@@ -20,7 +20,7 @@ pub fn why_unloadable(rootfs: &Rootfs, spec: &Spec) -> Option<String> {
     let is_init = Path::new(spec.args.first()?).file_name().is_some_and(|name| INITS.iter().any(|init| name == *init));
     let start = spec.args.iter().position(|arg| is_init && arg == "--").map_or(0, |dashes| dashes + 1);
     let mut program = spec.args.get(start)?.clone();
-    for _ in 0..MOST_SCRIPTS {
+    for _ in 0..MAX_SCRIPTS {
         let file = open(rootfs, spec, &program)?;
         let head = read(&file, 0, 256)?;
         if let Some(line) = head.strip_prefix(b"#!") {

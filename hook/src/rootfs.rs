@@ -11,8 +11,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use gpuslice_node::bundle::{Spec, is_tmpfs};
-use gpuslice_node::walk::{self, kind};
+use gpuslice_bundle::{Spec, is_tmpfs};
+use gpuslice_host::walk::{self, kind};
 use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::{
@@ -24,11 +24,11 @@ use rustix::io::Errno;
 use crate::mounts::{self, Tree, link, mount_id};
 
 const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
-const MOST_SYMLINKS: usize = 16;
+const MAX_SYMLINKS: usize = 16;
 /// Bounds on a private copy of a folder. Larger files, and those past the total, are mounted and not copied.
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 const LARGEST_COPY: u64 = 256 << 10;
-const MOST_COPIED: u64 = 16 << 20;
+const MAX_COPIED: u64 = 16 << 20;
 
 pub struct Rootfs {
     root: OwnedFd,
@@ -84,7 +84,7 @@ impl Rootfs {
 
     /// The folder at `path`, made if it is missing, in which new files are the container's alone.
     pub fn own_folder(&mut self, path: &Path) -> io::Result<OwnedFd> {
-        let folder = self.folder(path, MOST_SYMLINKS)?;
+        let folder = self.folder(path, MAX_SYMLINKS)?;
         let read_only = fstatvfs(&folder)?.f_flag.contains(StatVfsMountFlags::RDONLY);
         let is_hosts = rustix::fs::stat(path).is_ok_and(|hosts| fstat(&folder).is_ok_and(|ours| same(&hosts, &ours)));
         if self.own.contains(&mount_id(&folder)?) && !read_only && !is_hosts {
@@ -126,7 +126,7 @@ impl Rootfs {
     pub fn mount(&mut self, tree: Tree, path: &Path) -> io::Result<OwnedFd> {
         let (parent, name) = split(path)?;
         let target = if tree.is_folder()? {
-            self.folder(path, MOST_SYMLINKS)?
+            self.folder(path, MAX_SYMLINKS)?
         } else {
             make_entry(self.own_folder(parent)?, name, false)?
         };
@@ -143,7 +143,7 @@ impl Rootfs {
     pub fn replace(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let (parent, name) = split(path)?;
         let folder = self.own_folder(parent)?;
-        let draft = format!(".gpuslice-{}", gpuslice_node::system::random_key());
+        let draft = format!(".gpuslice-{}", gpuslice_host::process::random_key());
         let renamed =
             write_new(&folder, draft.as_ref(), bytes).and_then(|_| Ok(renameat(&folder, &draft, &folder, name)?));
         renamed.inspect_err(|_| {
@@ -198,10 +198,10 @@ fn create_in<T>(folder: impl AsFd, create: impl Fn() -> rustix::io::Result<T>) -
 /// Covers a folder with a tmpfs that shows the same. Small files are copied: a mount of one would come off when the
 /// host replaces it.
 fn cover_with_copy(folder: &OwnedFd) -> io::Result<OwnedFd> {
-    let names = fs::read_dir(link(folder))?.take(MOST_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
+    let names = fs::read_dir(link(folder))?.take(MAX_ENTRIES + 1).map(|entry| Ok(entry?.file_name()));
     let names = names.collect::<io::Result<Vec<OsString>>>()?;
-    if names.len() > MOST_ENTRIES {
-        return Err(io::Error::other(format!("a folder that needs a private copy has over {MOST_ENTRIES} entries")));
+    if names.len() > MAX_ENTRIES {
+        return Err(io::Error::other(format!("a folder that needs a private copy has over {MAX_ENTRIES} entries")));
     }
     let (old, old_mount) = (fstat(folder)?, mount_id(folder)?);
     let (mode, uid, gid) = (format!("{:o}", old.st_mode & 0o7777), old.st_uid.to_string(), old.st_gid.to_string());
@@ -217,7 +217,7 @@ fn cover_with_copy(folder: &OwnedFd) -> io::Result<OwnedFd> {
             symlinkat(readlinkat(&original, "", Vec::new())?, &copy, name)?;
         } else if is_plain(&original)
             && mount_id(&original)? == old_mount
-            && size <= LARGEST_COPY.min(MOST_COPIED - copied)
+            && size <= LARGEST_COPY.min(MAX_COPIED - copied)
         {
             let mut file = write_new(&copy, name, &[])?;
             copied += io::copy(&mut File::open(link(&original))?.take(size), &mut file)?;

@@ -7,11 +7,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use gpuslice_node::bundle::CONFIG_FILE;
-use gpuslice_node::config::{Config, PATH_VARIABLE};
-use gpuslice_node::runtime::{HOOK, ROOT_ARGUMENT};
-use gpuslice_node::slice::Container;
-use gpuslice_node::{Context, Error, Result};
+use gpuslice_bundle::CONFIG_FILE;
+use gpuslice_host::config::{Config, PATH_VARIABLE};
+use gpuslice_host::runtime::{HOOK, ROOT_ARGUMENT};
+use gpuslice_model::slice::Container;
+use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 use oci_spec::runtime::HookBuilder;
 use serde::{Deserialize, Serialize};

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use gpuslice_node::bundle::{Engine, GRANT_MOUNTS, Spec, VISIBLE_DEVICES, card_minor};
-use gpuslice_node::driver::files::DriverFile;
-use gpuslice_node::driver::nodes::{self, DeviceNode};
-use gpuslice_node::driver::{Card, Inventory};
-use gpuslice_node::request::foreign;
-use gpuslice_node::slice::{Container, Slice};
-use gpuslice_node::{Context, Result};
+use gpuslice_bundle::foreign;
+use gpuslice_bundle::{GRANT_MOUNTS, Spec, VISIBLE_DEVICES, Via, card_minor};
+use gpuslice_host::driver::nodes::{self, DeviceNode};
+use gpuslice_model::cards::DriverFile;
+use gpuslice_model::cards::{Card, Inventory};
+use gpuslice_model::slice::{Container, Slice};
+use gpuslice_model::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use oci_spec::runtime::{LinuxDeviceBuilder, LinuxDeviceCgroup, LinuxDeviceType, Mount};
 use serde_json::Value;
@@ -24,7 +24,7 @@ pub fn add(
     edit: &mut Edit,
     spec: &Spec,
     container: &Container,
-    engine: Engine,
+    via: Via,
     slice: &Slice,
     inventory: &Inventory,
 ) -> Result<()> {
@@ -41,7 +41,7 @@ pub fn add(
         name.starts_with("libcuda.so") || mount.destination() == Path::new("/usr/local/nvidia")
     };
     let has_driver = spec.mounts.iter().any(mounts_driver);
-    let by_toolkit = !has_driver && (engine == Engine::ShimBeforeToolkit || spec.has_toolkit_hook());
+    let by_toolkit = !has_driver && (via == Via::ShimBeforeToolkit || spec.has_toolkit_hook());
     // The toolkit must add these cards and no other, or where the driver is already there, nothing.
     edit.remove(MOUNTS, |mount| path_at(mount, "destination").starts_with(GRANT_MOUNTS) && !by_toolkit);
     if by_toolkit {

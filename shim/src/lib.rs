@@ -1,4 +1,18 @@
 //! The runc-compatible runtime that adds a GPU slice to a bundle, and hands every call to the next runtime.
+//!
+//! What the shim and the hook assume of a runtime was read in runc 1.5.0-rc.1, crun 1.29.1 and containerd:
+//!
+//! - The flags that take a value are those in `command_line`: runc's `{main,create,run,restore}.go`, and crun's
+//!   `src/{crun,create,run,restore}.c`.
+//! - `createRuntime` runs after the spec's mounts, and before the root is changed or made read-only: crun's
+//!   `libcrun_set_mounts` and `can_use_open_tree_namespace`.
+//! - A hook's state has `pid` and `bundle`, and the status `stopped` only at `poststop`: crun's `do_hooks`.
+//! - Two conditions on one argument make a seccomp rule into one for each, a rule with the default action is dropped, no
+//!   `flags` means `SPEC_ALLOW`, and runc 1.1 refuses any: runc's `libcontainer/seccomp/seccomp_linux.go` and `SetupSeccomp`,
+//!   and crun's `src/libcrun/seccomp.c`.
+//! - A device rule in the spec reaches systemd: `devices/systemd.go` of runc's cgroups module.
+//! - The engine shows the last error in the `--log` file: containerd's `getLastRuntimeError`.
+//! - A pod is named by `io.kubernetes.cri.*`: containerd's `internal/cri/annotations`.
 
 #![forbid(unsafe_code)]
 
@@ -17,19 +31,19 @@ use std::process::{Command, ExitCode, Stdio};
 
 use command_line::{CommandLine, Verb};
 use edit::Edit;
-use gpuslice_node::admission::{self, Applicant};
-use gpuslice_node::bundle::{self, Engine, Role, Spec};
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::survey;
-use gpuslice_node::slice::Container;
-use gpuslice_node::system::Process;
-use gpuslice_node::text::printable;
-use gpuslice_node::{Context, Error, Result, events, log, runtime};
+use gpuslice_bundle::{Role, Spec, Via, pod};
+use gpuslice_host::config::Config;
+use gpuslice_host::events::Event;
+use gpuslice_host::store::Store;
+use gpuslice_host::{admission, clock, devices, logger, process, runtime};
+use gpuslice_model::slice::Container;
+use gpuslice_model::text::printable;
+use gpuslice_model::{Context, Error, Result};
 use next::Runtimes;
 
 /// The whole of the `gpuslice-runtime` executable.
 pub fn main() -> ExitCode {
-    if let Some(status) = survey::take_if_asked() {
+    if let Some(status) = devices::probe_if_asked() {
         return status;
     }
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
@@ -68,13 +82,15 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
 
 fn create(config: &Config, runtimes: &Runtimes, container: &Container, arguments: &[OsString]) -> Result<ExitCode> {
     let runtime = runtimes.for_create()?;
-    let engine = if runtime::is_toolkit(&runtime) { Engine::ShimBeforeToolkit } else { Engine::Shim };
-    let reserved = prepare(config, runtimes.fault.as_ref(), container, engine)
-        .inspect_err(|why| events::note_refused_container(config, container, why))?;
+    let via = if runtime::is_toolkit(&runtime) { Via::ShimBeforeToolkit } else { Via::Shim };
+    let reserved = prepare(config, runtimes.fault.as_ref(), container, via).inspect_err(|why| {
+        Event::refused(&container.id, pod::of_bundle(&container.bundle).as_ref(), &why.to_string())
+            .record(&config.state_dir)
+    })?;
     runtimes.note(&runtime);
     let error = exec(&runtime, arguments);
     if reserved {
-        let _ = admission::release(config, container);
+        let _ = admission::release(Store::new(&config.state_dir), container);
     }
     Err(error)
 }
@@ -90,18 +106,18 @@ fn stop(
     let runtime = runtimes.that_made(&container.id)?;
     let mut next = Command::new(&runtime);
     next.args(arguments);
-    if !matches!(verb, Verb::Kill { stops: false, .. }) && admission::cancel(config, container) {
+    if !matches!(verb, Verb::Kill { stops: false, .. }) && admission::cancel(Store::new(&config.state_dir), container) {
         // The runtime has not heard of a container that waits, and would say so. It may have an older one by that ID.
         let _ = next.stderr(Stdio::null()).status();
         return Ok(ExitCode::SUCCESS);
     }
     // crun runs no poststop hook after a failed create, so a delete may be the last word of the container.
-    if !matches!(verb, Verb::Delete { .. }) || !admission::is_recorded(config, container) {
+    if !matches!(verb, Verb::Delete { .. }) || !admission::is_recorded(Store::new(&config.state_dir), container) {
         return Err(exec(&runtime, arguments));
     }
     let status = next.status().context(|| format!("cannot run {}", runtime.display()))?;
-    if let Err(error) = admission::reclaim(config) {
-        log!(Warn, "a later command will release {}: {error}", container.id);
+    if let Err(error) = admission::reclaim(Store::new(&config.state_dir)) {
+        log::warn!("a later command will release {}: {error}", container.id);
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
@@ -112,37 +128,37 @@ fn exec(runtime: &Path, arguments: &[OsString]) -> Error {
 }
 
 /// Reserves what the bundle asks for and writes it into `config.json`. Says whether it asked for anything.
-fn prepare(config: &Config, fault: Option<&Error>, container: &Container, engine: Engine) -> Result<bool> {
-    let mut json = bundle::read(&container.bundle)?;
+fn prepare(config: &Config, fault: Option<&Error>, container: &Container, via: Via) -> Result<bool> {
+    let mut json = gpuslice_bundle::read(&container.bundle)?;
     let was_edited = edit::undo(&mut json);
     let spec = Spec::from_json(&json)?;
-    let role = match (admission::role(config, &spec, engine), fault) {
-        (role, Some(fault)) if role != Ok(Role::Bystander) => return Err(fault.clone()),
+    let role = match (Role::read(&spec, via, &config.terms(), || Store::new(&config.state_dir).slices()), fault) {
+        (role, Some(fault)) if role != Ok(Role::NoGpu) => return Err(fault.clone()),
         (role, _) => role?,
     };
-    if role == Role::Bystander {
+    if role == Role::NoGpu {
         return if was_edited { edit::write(&container.bundle, &json) } else { Ok(()) }.map(|()| false);
     }
 
     let hook = runtime::sibling(runtime::HOOK)?;
     // The runtime that replaces this process keeps its PID, and so holds the reservation until the hook runs.
-    let applicant = Applicant::new(container.clone(), &spec, &role, engine, Process::this()?)?;
-    let reservation = admission::reserve(config, &applicant)?;
+    let application = gpuslice_bundle::application(container, &spec, &role, via, process::this()?, clock::now())?;
+    let reservation = admission::reserve(config.paths(), &config.terms(), &application)?;
     let write = || {
         let mut edit = Edit::new(json);
         if let (Role::Tenant(_), [slice]) = (&role, &reservation.slices[..]) {
-            gpus::add(&mut edit, &spec, container, engine, slice, &reservation.inventory)?;
+            gpus::add(&mut edit, &spec, container, via, slice, &reservation.inventory)?;
         }
         edit::write(&container.bundle, &edit.finish(&hook, container, config)?)
     };
-    write().map(|()| true).inspect_err(|_| drop(admission::release(config, container)))
+    write().map(|()| true).inspect_err(|_| drop(admission::release(Store::new(&config.state_dir), container)))
 }
 
 /// Engines lose a runtime's stderr, and show their user the last error in its `--log` file.
 fn report(line: &CommandLine, error: &Error) {
     let message = format!("gpuslice: {}", printable(&error.to_string()));
     eprintln!("{message}");
-    log::to_file(error);
+    logger::to_file(error);
     let Some(path) = line.log.as_deref().filter(|path| *path != Path::new("/dev/stderr")) else { return };
     let entry = if line.json_log {
         format!("{}\n", serde_json::json!({"level": "error", "msg": message}))

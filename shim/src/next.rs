@@ -12,8 +12,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use gpuslice_node::config::Config;
-use gpuslice_node::{Error, Result, runtime};
+use gpuslice_host::config::Config;
+use gpuslice_host::runtime;
+use gpuslice_model::{Error, Result};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 
 pub struct Runtimes<'a> {
@@ -31,7 +32,7 @@ pub struct Runtimes<'a> {
 
 impl<'a> Runtimes<'a> {
     pub fn read(config: &Config, fault: Option<Error>, root: Option<&'a Path>) -> Self {
-        let configured = runtime::next(config);
+        let configured = runtime::next(config.runtime.as_deref());
         Self {
             root,
             is_certain: configured.is_ok() && (fault.is_none() || config.runtime.is_some()),
@@ -88,7 +89,7 @@ impl<'a> Runtimes<'a> {
 }
 
 fn default() -> Option<PathBuf> {
-    runtime::next(&Config::default()).ok()
+    runtime::next(None).ok()
 }
 
 /// A root may lie in a folder where others can write.

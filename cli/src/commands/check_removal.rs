@@ -5,10 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use gpuslice_node::config::Config;
-use gpuslice_node::state::Store;
+use gpuslice_host::config::Config;
+use gpuslice_host::store::Store;
 
-use crate::engine::{Disk, Engine};
+use gpuslice_engines::{Disk, Engine};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +25,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut cures = Vec::new();
     // A fault in the config must not keep the package on the host.
     if args.root == Path::new("/")
-        && let Ok(slices) = Config::load().and_then(|config| Store::new(&config).slices())
+        && let Ok(slices) = Config::load().and_then(|config| Store::new(&config.state_dir).slices())
         && !slices.is_empty()
     {
         cures.push("stop the containers that `gpuslice ps` lists".into());

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
+use gpuslice_host::config::Config;
 use serde_json::Value;
 
 use crate::output;

@@ -4,12 +4,12 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::Survey;
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
 
 use crate::doctor::{Finding, Status, container, engines, host, probe, requests};
-use crate::engine::Engine;
 use crate::output;
+use gpuslice_engines::Engine;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +42,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         findings.extend(host::driver(config));
         findings.push(host::runtime(&folder));
     }
-    let inventory = config.as_ref().filter(|_| is_sound(&findings)).and_then(Survey::last).map(|last| last.inventory);
+    let inventory = config
+        .as_ref()
+        .filter(|_| is_sound(&findings))
+        .and_then(|config| DeviceCache::last(config.paths()))
+        .map(|last| last.inventory);
     let host = config.as_ref().zip(inventory.as_ref());
     findings.extend(host.and_then(|(config, inventory)| requests::check(config, inventory)));
     let can_start = is_sound(&findings);

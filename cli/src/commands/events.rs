@@ -4,13 +4,12 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::events::{self, Cursor, Event};
-use gpuslice_node::state::Store;
-use gpuslice_node::text::printable;
+use gpuslice_host::config::Config;
+use gpuslice_host::events::{Cursor, Event};
+use gpuslice_host::store::{self, Store};
+use gpuslice_model::slice::display_name;
+use gpuslice_model::text::printable;
 use nix::poll::{PollFd, PollFlags, poll};
-
-use crate::output;
 
 const FOLLOW_PAUSE_MS: u16 = 250;
 /// Reading every ledger costs more than reading the store, so it is done at every so-many looks.
@@ -28,14 +27,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
-    let (store, mut cursor) = (Store::new(&config), Cursor::default());
+    let (store, mut cursor) = (Store::new(&config.state_dir), Cursor::default());
     let mut out = io::BufWriter::new(io::stdout().lock());
     for look in 0.. {
         if look % LOOKS_PER_SWEEP == 0 {
             // No daemon has to run, so containers that are gone and allocations that were refused may be news.
-            events::note_refusals(store, &store.slices()?);
+            store::note_refusals(store, &store.slices()?);
         }
-        let batch = cursor.read(&config)?;
+        let batch = cursor.read(&config.state_dir)?;
         for event in &batch.events {
             writeln!(out, "{}", if args.json { serde_json::to_string(event)? } else { line(event) })?;
         }
@@ -51,7 +50,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn line(event: &Event) -> String {
-    let name = output::slice_name(&event.id, event.pod.as_ref());
+    let name = display_name(&event.id, event.pod.as_ref());
     printable(&format!("{}  {:13}  {name}: {}", event.time, event.kind, event.message))
 }
 

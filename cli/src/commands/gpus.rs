@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::Survey;
-use gpuslice_node::state::Store;
-use gpuslice_node::status::{self, CardStatus};
-use gpuslice_node::{admission, log};
+use gpuslice_host::admission;
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::status::{self, CardStatus};
+use gpuslice_host::store::Store;
 
 use crate::output;
 
@@ -19,11 +19,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
-    let survey = Survey::fresh(&config)?;
-    if let Err(error) = admission::follow(&config, &survey) {
-        log!(Warn, "slices with no memory limit keep their last allowance: {error}");
+    let cache = DeviceCache::fresh(config.paths())?;
+    if let Err(error) = admission::follow(Store::new(&config.state_dir), &config.terms(), &cache) {
+        log::warn!("slices with no memory limit keep their last allowance: {error}");
     }
-    let cards = status::cards(&config, &survey, &Store::new(&config).slices()?);
+    let cards = status::cards(&config.terms(), &cache, &Store::new(&config.state_dir).slices()?);
     if args.json {
         output::json(&cards)?;
     } else {

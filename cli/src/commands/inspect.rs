@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::processes::PidPair;
-use gpuslice_node::state::{self, Store};
-use gpuslice_node::status::{Observer, SliceStatus};
+use gpuslice_host::config::Config;
+use gpuslice_host::members::PidPair;
+use gpuslice_host::status::{Observer, SliceStatus};
+use gpuslice_host::store::Store;
+use gpuslice_model::find::find;
 use serde::Serialize;
 
 use super::ps;
@@ -29,8 +30,8 @@ struct Details {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
-    let slices = Store::new(&config).slices()?;
-    let (slice, observer) = (state::find(&slices, &args.id)?, Observer::new(&config));
+    let slices = Store::new(&config.state_dir).slices()?;
+    let (slice, observer) = (find(&slices, &args.id)?, Observer::new(Store::new(&config.state_dir)));
     let mut details = Details { slice: observer.status(slice), pid_map: observer.processes.pid_map(slice) };
     ps::add_utilisation(&config, std::slice::from_mut(&mut details.slice));
     if args.json { output::json(&details) } else { print(&details) }?;

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use gpuslice_node::config::{self, Config};
-use gpuslice_node::runtime::{HOOK, SHIM, is_executable};
+use gpuslice_host::config::{self, Config};
+use gpuslice_host::runtime::{HOOK, SHIM, is_executable};
 
-use crate::engine::{Disk, Engine, Files, Setup, Target};
 use crate::output;
+use crate::target::Target;
+use gpuslice_engines::{Disk, Engine, Files, Setup};
 
 #[derive(clap::Args)]
 pub struct Args {

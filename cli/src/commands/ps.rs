@@ -2,15 +2,16 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::state::Store;
-use gpuslice_node::status::{self, GpuStatus, Observer, SliceStatus};
+use gpuslice_host::config::Config;
+use gpuslice_host::status::{self, GpuStatus, Observer, SliceStatus};
+use gpuslice_host::store::Store;
+use gpuslice_model::slice::display_name;
 
 use crate::output::{self, or_dash};
 use crate::utilisation;
 
 /// How many processes a row names.
-const MOST_PIDS: usize = 4;
+const MAX_PIDS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,8 +22,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = Config::load()?;
-    let observer = Observer::new(&config);
-    let mut slices: Vec<_> = Store::new(&config).slices()?.iter().map(|slice| observer.status(slice)).collect();
+    let observer = Observer::new(Store::new(&config.state_dir));
+    let mut slices: Vec<_> =
+        Store::new(&config.state_dir).slices()?.iter().map(|slice| observer.status(slice)).collect();
     add_utilisation(&config, &mut slices);
     if args.json {
         output::json(&slices)?;
@@ -49,10 +51,10 @@ pub(super) fn note(slice: &SliceStatus) -> Option<String> {
 fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
     let pairs =
         slice.processes.iter().map(|process| format!("{}:{}", process.container_pid, or_dash(process.host_pid)));
-    let more = slice.processes.len().checked_sub(MOST_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
+    let more = slice.processes.len().checked_sub(MAX_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
     let [index, used, limit, peak, refused, busy, cap, held] = figures(gpu);
     [
-        output::slice_name(&slice.id, slice.pod.as_ref()),
+        display_name(&slice.id, slice.pod.as_ref()),
         index,
         used,
         limit,
@@ -61,7 +63,7 @@ fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
         busy,
         cap,
         held,
-        pairs.take(MOST_PIDS).chain(more).collect::<Vec<_>>().join(" "),
+        pairs.take(MAX_PIDS).chain(more).collect::<Vec<_>>().join(" "),
         note(slice).unwrap_or_default(),
     ]
 }

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::request::{ANNOTATION_PREFIX, Names, Request};
+use gpuslice_host::config::Config;
+use gpuslice_model::request::{ANNOTATION_PREFIX, Names, Request};
 
 use crate::host_container;
 

@@ -3,10 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::process::ExitCode;
 
-use gpuslice_node::config::Config;
-use gpuslice_node::guard::Action;
-
-use crate::serve::{self, supervisor};
+use gpuslice_daemon::supervisor;
+use gpuslice_host::config::{Config, GuardAction};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +13,7 @@ pub struct Args {
     listen: SocketAddr,
     /// What to do about a slice that is over its memory limit: off, report or kill [default: the config's `guard`]
     #[arg(long, value_name = "ACTION")]
-    guard: Option<Action>,
+    guard: Option<GuardAction>,
     /// Keep a daemon with no HTTP running, for as long as a slice needs one
     #[arg(long, hide = true)]
     supervise: bool,
@@ -32,7 +30,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         None if args.supervise => {
             supervisor::supervise(&config).inspect_err(|error| supervisor::report(&config, error))
         }
-        None => serve::run(config, Some(args.listen), || Ok(())),
+        None => gpuslice_daemon::run(config, Some(args.listen), || Ok(())),
     }?;
     Ok(ExitCode::SUCCESS)
 }

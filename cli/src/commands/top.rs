@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
-use gpuslice_node::config::Config;
+use gpuslice_host::config::Config;
 
 use crate::top;
 

@@ -2,7 +2,8 @@
 
 use std::process::ExitCode;
 
-use crate::engine::{Files, Target, launcher_path};
+use crate::target::Target;
+use gpuslice_engines::{Files, launcher_path};
 
 #[derive(clap::Args)]
 pub struct Args {

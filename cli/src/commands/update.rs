@@ -2,11 +2,13 @@
 
 use std::process::ExitCode;
 
-use gpuslice_node::admission::{self, Updated};
-use gpuslice_node::config::Config;
-use gpuslice_node::request::Request;
-use gpuslice_node::status::{Observer, SliceStatus};
-use gpuslice_node::text::printable;
+use gpuslice_host::admission::{self, Updated};
+use gpuslice_host::config::Config;
+use gpuslice_host::status::{Observer, SliceStatus};
+use gpuslice_host::store::Store;
+use gpuslice_model::request::Request;
+use gpuslice_model::slice::display_name;
+use gpuslice_model::text::printable;
 
 use crate::output;
 
@@ -40,14 +42,14 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         change.set(key, &format!("--{key}"), text)?;
     }
     let config = Config::load()?;
-    let Updated { before, after } = admission::update(&config, &args.id, &change)?;
+    let Updated { before, after } = admission::update(config.paths(), &config.terms(), &args.id, &change)?;
 
-    let mut status = Observer::new(&config).status(&after);
+    let mut status = Observer::new(Store::new(&config.state_dir)).status(&after);
     if args.json {
         super::ps::add_utilisation(&config, std::slice::from_mut(&mut status));
         output::json(&status)?;
     } else {
-        let name = output::slice_name(&after.id, after.pod.as_ref());
+        let name = display_name(&after.id, after.pod.as_ref());
         output::line(&format!("{name}: {}", after.changes_since(&before).as_deref().unwrap_or("no change")))?;
     }
     for warning in warnings(&status) {

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use gpuslice_node::config::{Config, PATH_VARIABLE};
-use gpuslice_node::driver::Inventory;
-use gpuslice_node::units::Bytes;
+use gpuslice_host::config::{Config, PATH_VARIABLE};
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::units::Bytes;
 
 use super::probe::Outcome;
 use super::{Finding, output_of, requests};

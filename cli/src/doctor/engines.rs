@@ -5,11 +5,11 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use gpuslice_node::Error;
-use gpuslice_node::runtime::which;
+use gpuslice_host::runtime::which;
+use gpuslice_model::Error;
 
 use super::{Finding, Status, output_of};
-use crate::engine::{Disk, Engine};
+use gpuslice_engines::{Disk, Engine};
 
 /// The engines that the host has. It may well use gpuslice with only one: every Docker host has a containerd too.
 pub fn all() -> Result<Vec<Finding>> {

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::process::Command;
 
 use caps::{CapSet, Capability};
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::{Inventory, Survey, nodes};
-use gpuslice_node::runtime::{HOOK, SHIM, is_executable};
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::driver::nodes;
+use gpuslice_host::runtime::{HOOK, SHIM, is_executable};
+use gpuslice_model::cards::Inventory;
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
@@ -21,7 +23,7 @@ const CAPABILITIES: [(Capability, &str); 5] = [
     (Capability::CAP_MKNOD, "to make a container's device nodes"),
 ];
 
-pub fn config(config: &gpuslice_node::Result<Config>) -> Finding {
+pub fn config(config: &gpuslice_model::Result<Config>) -> Finding {
     let config = match config {
         Ok(config) => config,
         Err(error) => return Finding::fault("config", error, "mend the file, or remove it: every key has a default"),
@@ -70,8 +72,8 @@ pub fn executables(folder: &Path) -> Finding {
 }
 
 pub fn driver(config: &Config) -> Vec<Finding> {
-    let inventory = match Survey::fresh(config) {
-        Ok(survey) => survey.inventory,
+    let inventory = match DeviceCache::fresh(config.paths()) {
+        Ok(cache) => cache.inventory,
         Err(error) => return vec![Finding::from_error("driver", &error, "mend the driver until nvidia-smi works")],
     };
     let mut findings = vec![version(config, &inventory)];

@@ -10,8 +10,8 @@ pub mod requests;
 use std::fmt::{self, Display};
 use std::process::{Command, Stdio};
 
-use gpuslice_node::Error;
-use gpuslice_node::text::printable;
+use gpuslice_model::Error;
+use gpuslice_model::text::printable;
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_node::Result;
-use gpuslice_node::config::Config;
-use gpuslice_node::driver::Inventory;
-use gpuslice_node::placement::Host;
-use gpuslice_node::request::{DEFAULT_WEIGHT, Memory, PerGpu, Priority, Request};
-use gpuslice_node::units::Bytes;
+use gpuslice_host::config::Config;
+use gpuslice_model::Result;
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::placement::Placement;
+use gpuslice_model::request::{DEFAULT_WEIGHT, Memory, PerGpu, Priority, Request};
+use gpuslice_model::units::Bytes;
 
 use super::Finding;
 
@@ -19,8 +19,9 @@ pub fn check(config: &Config, inventory: &Inventory) -> Option<Finding> {
     if *default == Request::default() && *most == Request::default() {
         return None;
     }
-    let host = Host::new(config, inventory, &BTreeMap::new(), []);
-    let place = |request: &Request| host.place(request, &host.choice(request, None)?);
+    let terms = config.terms();
+    let placement = Placement::new(&terms, inventory, &BTreeMap::new(), []);
+    let place = |request: &Request| placement.place(request, &placement.choice(request, None)?);
     let least = least(config);
     let fault = |table: &str, request: Result<Request>| {
         let why = request.and_then(|request| place(&request)).err()?;

@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use caps::CapSet;
-use gpuslice_node::bundle::CONFIG_FILE;
-use gpuslice_node::config::Config;
-use gpuslice_node::log;
-use gpuslice_node::request::Names;
-use gpuslice_node::state::disk;
-use gpuslice_node::system::random_key;
+use gpuslice_bundle::CONFIG_FILE;
+use gpuslice_host::config::Config;
+use gpuslice_host::process::random_key;
+use gpuslice_host::{disk, lock};
+use gpuslice_model::request::Names;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{getgid, getgroups, getuid};
 use serde_json::{Value, json};
@@ -41,16 +40,16 @@ impl Bundle {
     ) -> Result<Self> {
         let bundles = config.state_dir.join("run/bundles");
         let bundle = {
-            let _all = disk::lock(&bundles)?;
+            let _all = lock::take(&bundles)?;
             // One that nobody locks belonged to a command that was killed.
             for path in disk::list(&bundles)? {
-                if let Some(_lock) = disk::try_lock(&path) {
+                if let Some(_lock) = lock::try_take(&path) {
                     remove(&path);
                 }
             }
             let path = bundles.join(id);
             disk::make_folder(&path)?;
-            let Some(lock) = disk::try_lock(&path) else { bail!("{id} is already running; choose another --name") };
+            let Some(lock) = lock::try_take(&path) else { bail!("{id} is already running; choose another --name") };
             Self { path, runtime_root: config.state_dir.join("run/runtime"), _lock: lock }
         };
         let spec = json!({
@@ -92,7 +91,7 @@ fn process(command: &[String], terminal: bool) -> Result<Value> {
     let env = std::env::vars_os().filter_map(|(name, value)| match (name.to_str(), value.to_str()) {
         (Some(name), Some(value)) if !name.is_empty() => Some(format!("{name}={value}")),
         _ => {
-            log!(Warn, "the variable {} is not UTF-8, and is left out", name.display());
+            log::warn!("the variable {} is not UTF-8, and is left out", name.display());
             None
         }
     });

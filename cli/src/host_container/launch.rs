@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use anyhow::{Context, Result};
-use gpuslice_node::runtime::{self, SHIM};
+use gpuslice_host::runtime::{self, SHIM};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;

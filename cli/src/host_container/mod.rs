@@ -18,15 +18,14 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
 use anyhow::{Result, bail};
-use gpuslice_node::config::Config;
-use gpuslice_node::guard::Action;
-use gpuslice_node::request::Names;
-use gpuslice_node::system::random_key;
-use gpuslice_node::text::excerpt;
-use gpuslice_node::{admission, log};
-
 use bundle::Bundle;
 use complaint::Workarounds;
+use gpuslice_host::admission;
+use gpuslice_host::config::{Config, GuardAction};
+use gpuslice_host::process::random_key;
+use gpuslice_host::store::Store;
+use gpuslice_model::request::Names;
+use gpuslice_model::text::excerpt;
 use launch::{Launch, Outcome};
 use name::Name;
 
@@ -53,7 +52,7 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
         match outcome? {
             Outcome::Ended(status) => return Ok(status.into()),
             Outcome::Failed { status, complaint } => {
-                let _ = admission::reclaim(config);
+                let _ = admission::reclaim(Store::new(&config.state_dir));
                 match workarounds.after(&complaint) {
                     Some(more) => workarounds = more,
                     None => {
@@ -61,9 +60,9 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
                         return Ok(status.into());
                     }
                 }
-                log!(Info, "trying again with {workarounds:?}, after: {}", complaint.trim());
-                if workarounds.no_cgroup && config.guard == Action::Kill {
-                    log!(Info, "no cgroup can be made here, so the guard can report this slice but not kill in it");
+                log::info!("trying again with {workarounds:?}, after: {}", complaint.trim());
+                if workarounds.no_cgroup && config.guard == GuardAction::Kill {
+                    log::info!("no cgroup can be made here, so the guard can report this slice but not kill in it");
                 }
             }
         }

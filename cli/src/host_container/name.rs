@@ -12,9 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use gpuslice_node::config::Config;
-use gpuslice_node::state::disk;
-use gpuslice_node::system;
+use gpuslice_host::config::Config;
+use gpuslice_host::{disk, lock, process};
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
@@ -50,7 +49,7 @@ impl Name {
         let began = Instant::now();
         loop {
             // A command that lives has the lock on its bundle.
-            let is_running = bundle.exists() && disk::try_lock(&bundle).is_none();
+            let is_running = bundle.exists() && lock::try_take(&bundle).is_none();
             match (name.holder(&file)?, began.elapsed()) {
                 (_, waited) if is_running && waited > DYING => bail!("{id} is already running; choose another --name"),
                 _ if is_running => {}
@@ -64,7 +63,7 @@ impl Name {
                 }
                 _ => {}
             }
-            system::pause_since(began);
+            process::pause_since(began);
         }
     }
 

@@ -9,21 +9,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use gpuslice_node::Error;
-use gpuslice_node::config::Config;
-use gpuslice_node::events::{self, Cursor};
-use gpuslice_node::state::Store;
+use gpuslice_host::config::Config;
+use gpuslice_host::events::Cursor;
+use gpuslice_host::snapshot::Sampler;
+use gpuslice_host::store::{self, Store};
+use gpuslice_model::Error;
 use model::{Model, Sample};
 use nix::sys::signal::{SigSet, Signal};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use view::View;
 
-use crate::snapshot::Sampler;
-
 enum Message {
     /// With the reason, if it lacks the driver's figures.
-    Sample(gpuslice_node::Result<(Sample, Option<Error>)>),
+    Sample(gpuslice_model::Result<(Sample, Option<Error>)>),
     Terminal(Event),
     Quit,
 }
@@ -57,14 +56,15 @@ pub fn run(config: Config, interval: Duration) -> anyhow::Result<()> {
 }
 
 fn keep_sampling(config: &Config, interval: Duration, sender: &Sender<Message>) {
-    let mut sampler = match Sampler::open(config) {
+    let mut sampler = match Sampler::open(config.paths()) {
         Ok(sampler) => sampler,
         Err(error) => return drop(sender.send(Message::Sample(Err(error)))),
     };
-    let (store, mut cursor) = (Store::new(config), Cursor::default());
+    let (store, mut cursor) = (Store::new(&config.state_dir), Cursor::default());
     let mut sample = || {
-        events::note_refusals(store, &store.slices()?);
-        let (snapshot, events) = (sampler.snapshot(config)?, cursor.read(config)?.events);
+        store::note_refusals(store, &store.slices()?);
+        let (snapshot, events) =
+            (sampler.snapshot(Store::new(&config.state_dir), &config.terms())?, cursor.read(&config.state_dir)?.events);
         Ok((Sample { snapshot, events, taken: Instant::now() }, sampler.fault()))
     };
     while sender.send(Message::Sample(sample())).is_ok() {

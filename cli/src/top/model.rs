@@ -3,10 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use gpuslice_node::events::Event;
-use gpuslice_node::units::{Bytes, Uuid};
+use gpuslice_host::events::Event;
+use gpuslice_model::units::{Bytes, Uuid};
 
-use crate::snapshot::Snapshot;
+use gpuslice_host::snapshot::Snapshot;
 
 /// How many samples and events are kept.
 pub const HISTORY: usize = 40;

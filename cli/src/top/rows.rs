@@ -1,14 +1,15 @@
 //! The table's rows and cells.
 
-use gpuslice_node::status::{GpuStatus, ProcessStatus, SliceStatus};
-use gpuslice_node::text::printable;
-use gpuslice_node::units::Bytes;
+use gpuslice_host::snapshot::Card;
+use gpuslice_host::status::{GpuStatus, ProcessStatus, SliceStatus};
+use gpuslice_model::slice::display_name;
+use gpuslice_model::text::printable;
+use gpuslice_model::units::Bytes;
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
 use super::model::{History, Model, Point};
-use crate::output::{self, or_dash};
-use crate::snapshot::Card;
+use crate::output::or_dash;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Column {
@@ -119,7 +120,7 @@ fn slice_cell(slice: &SliceStatus, gpu: &GpuStatus, history: &History, column: C
                 None if slice.ledger_damaged => " ledger damaged",
                 None => "",
             };
-            let name = output::slice_name(&slice.id, slice.pod.as_ref());
+            let name = display_name(&slice.id, slice.pod.as_ref());
             Line::from(vec![" ".into(), fit(&name, width.saturating_sub(1 + note.len())).into(), note.red()])
         }
         Column::Used if slice.ledger_damaged => "?".red().into(),

@@ -1,7 +1,8 @@
 //! Lays the screen out, for a terminal of any size.
 
-use gpuslice_node::events::{Event, Kind};
-use gpuslice_node::text::printable;
+use gpuslice_host::events::{Event, Kind};
+use gpuslice_model::slice::display_name;
+use gpuslice_model::text::printable;
 use ratatui::Frame;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -11,7 +12,6 @@ use ratatui::widgets::{Block, Borders, Paragraph, Row, Table};
 
 use super::model::{HISTORY, Model};
 use super::rows::{self, Column};
-use crate::output;
 
 /// Each column's least width, and the width that it may grow to. A narrow terminal gets the first ones.
 const COLUMNS: [(Column, u16, usize); 11] = [
@@ -136,7 +136,7 @@ fn draw_events(frame: &mut Frame, area: Rect, events: &[Event]) {
             Kind::Placed | Kind::Changed | Kind::Released => Color::Reset,
         };
         let clock = printable(event.time.get(11..19).unwrap_or_default());
-        let what = printable(&format!("{}: {}", output::slice_name(&event.id, event.pod.as_ref()), event.message));
+        let what = printable(&format!("{}: {}", display_name(&event.id, event.pod.as_ref()), event.message));
         Line::from(vec![clock.dim(), format!(" {:13} ", event.kind).fg(colour), what.into()])
     };
     let last = &events[events.len().saturating_sub(area.height.saturating_sub(1).into())..];

@@ -8,8 +8,8 @@ mod condition;
 #[cfg(test)]
 mod tests;
 
-use gpuslice_node::bundle::Spec;
-use gpuslice_node::{Context, Error, Result};
+use gpuslice_bundle::Spec;
+use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::mark::{MARKED, UNMARKED};
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -2,11 +2,11 @@
 
 #![no_main]
 
-use gpuslice_node::driver::files::Location;
-use gpuslice_node::driver::{Card, Inventory};
-use gpuslice_node::ordinals;
-use gpuslice_node::request::{Device, Devices, Names};
-use gpuslice_node::units::{Bytes, Minor, NvmlIndex, Uuid};
+use gpuslice_model::cards::Location;
+use gpuslice_model::cards::{Card, Inventory};
+use gpuslice_model::ordinals;
+use gpuslice_model::request::{Device, Devices, Names};
+use gpuslice_model::units::{Bytes, Minor, NvmlIndex, Uuid};
 use gpuslice_region::GpuUuid;
 use libfuzzer_sys::fuzz_target;
 

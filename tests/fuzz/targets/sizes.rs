@@ -2,8 +2,9 @@
 
 #![no_main]
 
-use gpuslice_node::request::{KEYS, Memory, Names, Request, foreign, size};
-use gpuslice_node::units::Bytes;
+use gpuslice_bundle::foreign;
+use gpuslice_model::request::{KEYS, Memory, Names, Request, size};
+use gpuslice_model::units::Bytes;
 use libfuzzer_sys::fuzz_target;
 
 const CARD: Bytes = Bytes::gib(80);
@@ -16,7 +17,7 @@ const FOREIGN: [&str; 6] = [
     "gpu-fraction",
 ];
 
-fn check(request: gpuslice_node::Result<Request>) {
+fn check(request: gpuslice_model::Result<Request>) {
     match request {
         Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
         Ok(request) => {

@@ -1,0 +1,17 @@
+//! What an OCI bundle asks of gpuslice: by annotations, variables, other tools' names and the GPUs that it is granted.
+
+#![forbid(unsafe_code)]
+
+mod application;
+pub mod foreign;
+mod grant;
+pub mod pod;
+mod role;
+mod spec;
+#[cfg(test)]
+mod tests;
+
+pub use application::application;
+pub use grant::{GRANT_MOUNTS, VISIBLE_DEVICES, Via, card_minor};
+pub use role::Role;
+pub use spec::{CONFIG_FILE, LARGEST_CONFIG, Spec, is_tmpfs, read};

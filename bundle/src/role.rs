@@ -1,0 +1,165 @@
+//! From a container's annotations and variables to the slice that it needs.
+
+use gpuslice_model::application::{Grant, SliceRequest};
+use gpuslice_model::pod::Pod;
+use gpuslice_model::request::{DEFAULT_WEIGHT, Names, Priority, Request, slips};
+use gpuslice_model::slice::Slice;
+use gpuslice_model::terms::Terms;
+use gpuslice_model::text::excerpt;
+use gpuslice_model::{Error, Result};
+
+use crate::grant::{self, Via};
+use crate::spec::Spec;
+use crate::{foreign, pod};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Role {
+    /// It asked for nothing.
+    NoGpu,
+    /// A pod's pause container, which keeps the pod's slices reserved and gets no GPU.
+    Sandbox(Vec<SliceRequest>),
+    Tenant(Box<SliceRequest>),
+}
+
+impl Role {
+    /// What the container needs. `slices` gives those on the host, and is called only for a pod's container.
+    pub fn read(spec: &Spec, via: Via, terms: &Terms, slices: impl FnOnce() -> Result<Vec<Slice>>) -> Result<Self> {
+        let role = Self::as_written(spec, via, terms)?;
+        let Some(Pod { sandbox_id, container: Some(name), .. }) = pod::read(&spec.annotations) else { return Ok(role) };
+        if role.requests().iter().any(|wanted| wanted.pod.is_some()) || !grant::is_any(spec, via, true) {
+            return Ok(role);
+        }
+        // A pod's annotations can be removed while it runs. So a container that the engine has given a GPU goes into the
+        // slice that its pod reserved, whatever they say now.
+        let reserved = slices()?
+            .into_iter()
+            .filter(|slice| slice.owned_by_sandbox)
+            .filter_map(|slice| Some((slice.key, slice.pod?)));
+        let usable = reserved
+            .filter(|(_, its)| its.sandbox_id == sandbox_id && its.container.as_ref().is_none_or(|only| *only == name));
+        let Some((key, pod)) = usable.max_by_key(|(_, its)| its.container.is_some()) else { return Ok(role) };
+        let wanted = SliceRequest { joins: Some(key), ..of_pod(pod, terms.default_request.clone()) };
+        in_pod(spec, via, &name, Some(wanted), &terms.default_request)
+    }
+
+    fn as_written(spec: &Spec, via: Via, terms: &Terms) -> Result<Self> {
+        if !needs_a_slice(spec, via, terms)? {
+            return Ok(Self::NoGpu);
+        }
+        let default = &terms.default_request;
+        let Some(pod) = pod::read(&spec.annotations) else {
+            let (common, named) = Request::from_annotations(&spec.annotations)?;
+            let Some(name) = named.keys().next().map(|name| excerpt(name)) else {
+                return alone(spec, via, common, default);
+            };
+            let cause = format!("an annotation is meant for the container {name} of a pod, and this is no pod");
+            return Err(Error::refused(cause).with_cure(format!("leave out the .{name}")));
+        };
+
+        let mut requests = gpuslice_model::pod::requests(&spec.annotations, default)?;
+        let wanted = |(container, request)| of_pod(Pod { container, ..pod.clone() }, request);
+        let Some(container) = &pod.container else {
+            slips::check_annotations(&spec.annotations)?;
+            return Ok(if requests.is_empty() {
+                Self::NoGpu
+            } else {
+                Self::Sandbox(requests.into_iter().map(wanted).collect())
+            });
+        };
+
+        let annotated = requests.remove_entry(&pod.container).or_else(|| requests.remove_entry(&None)).map(wanted);
+        // The annotations may all be meant for the pod's other containers.
+        if annotated.is_none() && !granted_needs_a_slice(spec, via, Some(container), terms)? {
+            return Ok(Self::NoGpu);
+        }
+        in_pod(spec, via, container, annotated, default)
+    }
+
+    pub fn requests(&self) -> &[SliceRequest] {
+        match self {
+            Self::NoGpu => &[],
+            Self::Sandbox(requests) => requests,
+            Self::Tenant(wanted) => std::slice::from_ref(wanted),
+        }
+    }
+}
+
+fn of_pod(pod: Pod, request: Request) -> SliceRequest {
+    SliceRequest { request, grant: Grant::Nothing, pod: Some(pod), joins: None, tighter: Vec::new() }
+}
+
+/// Whether there is a request to read. Nothing that a container says is an error unless it asks or is granted a GPU.
+fn needs_a_slice(spec: &Spec, via: Via, terms: &Terms) -> Result<bool> {
+    if Request::is_annotated(&spec.annotations) {
+        return Ok(true);
+    }
+    match pod::read(&spec.annotations).map(|pod| pod.container) {
+        Some(None) => Ok(false),
+        Some(Some(name)) => granted_needs_a_slice(spec, via, Some(&name), terms),
+        // Outside a pod, variables can ask for a GPU as well as limit one.
+        None => Ok(Request::is_in(&spec.variables)
+            || foreign::claims(&spec.annotations, &spec.variables, None).contains(&Ok(true))
+            || granted_needs_a_slice(spec, via, None, terms)?),
+    }
+}
+
+/// Whether the container is granted a GPU that must be limited. `name` is its name in its pod.
+fn granted_needs_a_slice(spec: &Spec, via: Via, name: Option<&str>, terms: &Terms) -> Result<bool> {
+    if !grant::is_any(spec, via, name.is_some()) {
+        return Ok(false);
+    }
+    check_names(spec)?;
+    let is_claimed = foreign::claims(&spec.annotations, &spec.variables, name).iter().any(|claim| *claim != Ok(false));
+    let ours = || Request::from_variables(&spec.variables, &Names::new()).map(|ours| only_limits(ours).asks());
+    // A privileged container has every card's node without wanting any, and is as trusted as root.
+    let is_bound = terms.bind_every_gpu() && !spec.privileged;
+    Ok(is_bound || is_claimed || (Request::is_in(&spec.variables) && ours()?))
+}
+
+fn check_names(spec: &Spec) -> Result<()> {
+    slips::check_annotations(&spec.annotations).and_then(|()| slips::check_variables(&spec.variables))
+}
+
+/// A container outside any pod, where whoever starts it wrote both annotations and variables.
+fn alone(spec: &Spec, via: Via, annotated: Request, default: &Request) -> Result<Role> {
+    check_names(spec)?;
+    let ours = annotated.or(&Request::from_variables(&spec.variables, &spec.annotations)?);
+    let theirs = foreign::from_annotations(&spec.annotations, None)?.or(&foreign::from_variables(&spec.variables)?);
+    let grant = grant::read(spec, via, false)?;
+    match grant {
+        Grant::Nothing if via == Via::HookAlone => {
+            Err(Error::refused("the container asks for a slice but has no GPU, and the hook alone cannot add one")
+                .with_cure("give it one (such as --device nvidia.com/gpu=0), or use gpuslice-runtime"))
+        }
+        _ => {
+            let request = ours.or(&theirs).or(default);
+            Ok(Role::Tenant(Box::new(SliceRequest { request, grant, pod: None, joins: None, tighter: Vec::new() })))
+        }
+    }
+}
+
+/// A pod's container. `annotated` is the slice that the pod's annotations give it.
+fn in_pod(spec: &Spec, via: Via, name: &str, annotated: Option<SliceRequest>, default: &Request) -> Result<Role> {
+    let grant = grant::read(spec, via, true)?;
+    if grant == Grant::Nothing && via == Via::HookAlone {
+        return Ok(Role::NoGpu);
+    }
+    check_names(spec)?;
+    let ours = only_limits(Request::from_variables(&spec.variables, &Names::new())?);
+    let theirs = only_limits(foreign::from_variables(&spec.variables)?);
+    let written = foreign::from_annotations(&spec.annotations, Some(name))?.or(&theirs).or(&ours);
+    let tighter = foreign::of_each_tool(&spec.variables)?.into_iter().chain([ours]).map(only_limits).collect();
+    let (request, pod, joins) = match annotated {
+        Some(wanted) => (wanted.request, wanted.pod, wanted.joins),
+        None => {
+            let weight = written.weight.map(|weight| weight.min(default.weight.unwrap_or(DEFAULT_WEIGHT)));
+            let priority = written.priority.map(|priority| priority.min(default.priority.unwrap_or(Priority::Normal)));
+            (Request { weight, priority, ..written }.or(default), None, None)
+        }
+    };
+    Ok(Role::Tenant(Box::new(SliceRequest { request, grant, pod, joins, tighter })))
+}
+
+fn only_limits(request: Request) -> Request {
+    Request { devices: None, count: None, ..request }
+}

@@ -1,0 +1,96 @@
+//! Kills one process of one slice.
+
+use std::fs;
+
+use gpuslice_host::{cgroup, process};
+use gpuslice_model::slice::Slice;
+use gpuslice_model::units::HostPid;
+use gpuslice_model::{Context, Error, Result};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+/// The flag in `/proc/PID/stat` of a thread that is on its way out.
+const PF_EXITING: u64 = 4;
+
+/// Whether the process has ended or is ending. It then has no slot in the ledger, while the driver still lists it.
+pub fn is_exiting(pid: HostPid) -> bool {
+    let flags = |thread: fs::DirEntry| {
+        let stat = fs::read(thread.path().join("stat")).ok()?;
+        // The name before these fields is the process's own choice, and may hold anything.
+        String::from_utf8_lossy(&stat).rsplit(')').next()?.split_ascii_whitespace().nth(6)?.parse::<u64>().ok()
+    };
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(flags);
+    threads.all(|flags| flags & PF_EXITING != 0)
+}
+
+/// Returns false if the process had already ended.
+pub fn kill(slice: &Slice, pid: HostPid) -> Result<bool> {
+    let Some(number) = i32::try_from(pid.0).ok().and_then(Pid::from_raw) else { return Ok(false) };
+    let process = match pidfd_open(number, PidfdFlags::empty()) {
+        Err(Errno::SRCH) => return Ok(false),
+        process => process.context(|| "cannot open a pidfd")?,
+    };
+    // The descriptor is opened first. If the PID has passed to another process by now, the signal reaches nobody.
+    // Only a cgroup will do as proof: other containers can join a PID namespace.
+    let visible = slice.tenants().filter(|member| process::is_visible(&member.holder));
+    let mut cgroups = visible.filter_map(|member| cgroup::processes(member.attached.as_ref()?.cgroup.as_ref()?));
+    if !cgroups.any(|processes| processes.contains(&pid)) {
+        return Err(Error::host("no cgroup of the slice that can be seen from here holds the process"));
+    }
+    match pidfd_send_signal(&process, Signal::KILL) {
+        Err(Errno::SRCH) => Ok(false),
+        sent => sent.map(|()| true).context(|| "cannot signal the process"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use rustix::process::{WaitId, WaitIdOptions, waitid};
+
+    use super::*;
+    use gpuslice_model::process::Cgroup;
+    use gpuslice_model::slice::Attachment;
+    use gpuslice_model::testing;
+    use std::os::unix::fs::MetadataExt;
+
+    #[test]
+    fn a_process_is_exiting_from_its_end_on_even_if_nobody_reaps_it() {
+        let mut child = Command::new("sleep").arg("60").spawn().unwrap();
+        let pid = HostPid(child.id());
+        assert!(!is_exiting(pid));
+        child.kill().unwrap();
+        waitid(WaitId::Pid(Pid::from_child(&child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        assert!(is_exiting(pid));
+        child.wait().unwrap();
+        assert!(is_exiting(pid));
+    }
+
+    #[test]
+    fn only_a_process_in_one_of_the_slices_cgroups_is_signalled() {
+        let [mut member, mut bystander] = [(); 2].map(|()| Command::new("sleep").arg("60").spawn().unwrap());
+        let cgroup = tempfile::tempdir().unwrap();
+        std::fs::write(cgroup.path().join("cgroup.procs"), format!("{}\n", member.id())).unwrap();
+        let mut slice = testing::slice(0, 1);
+        slice.members[0].holder = process::this().unwrap();
+        slice.members[0].attached = Some(Attachment {
+            cgroup: Some(Cgroup { path: cgroup.path().into(), inode: cgroup.path().metadata().unwrap().ino() }),
+            limiter_features: Vec::new(),
+            pid_namespace: 0,
+            pid_depth: 0,
+            folder: "/".into(),
+            ordinals: Vec::new(),
+            unloadable: None,
+        });
+
+        let outcomes = [&member, &bystander].map(|child| kill(&slice, HostPid(child.id())));
+
+        assert_eq!((&outcomes[0], member.wait().unwrap().signal()), (&Ok(true), Some(9)));
+        let lives = bystander.try_wait().unwrap().is_none();
+        bystander.kill().unwrap();
+        bystander.wait().unwrap();
+        assert!(outcomes[1].as_ref().unwrap_err().to_string().contains("cgroup") && lives);
+    }
+}

@@ -1,0 +1,61 @@
+//! The guard's thread.
+
+use std::thread;
+
+use gpuslice_host::config::{GuardAction, Paths};
+use gpuslice_host::daemon::roles::{Role, Roles};
+use gpuslice_host::snapshot::Driver;
+use gpuslice_host::store::Store;
+use gpuslice_model::Result;
+
+use crate::guard::{self, Guard};
+use crate::health::{ErrorLog, NVML, STATE};
+use crate::shared::{Daemon, lock};
+
+/// Opens the driver and guards the slices. It returns at once where there is nothing that it could do.
+pub fn run(daemon: &Daemon) -> Result<()> {
+    let config = &daemon.config;
+    let waits_for = |what| lock(&daemon.look).waits_for(what);
+    waits_for(NVML);
+    let driver = Driver::open(config.paths())?;
+    let Driver { nvml, cache } = daemon.driver.get_or_init(|| driver);
+    let mut errors = ErrorLog::default();
+    let usable = if config.guard == GuardAction::Off { Ok(()) } else { guard::check_driver(nvml) };
+    if config.guard == GuardAction::Off || usable.is_err() {
+        errors.note(&usable);
+        lock(&daemon.look).ended(usable.clone());
+        // An operator's daemon still has its metrics to serve.
+        return if daemon.is_detached { usable } else { Ok(()) };
+    }
+
+    let (mut guard, mut roles, mut acts) = (Guard::new(Store::new(&config.state_dir), config.guard), None, false);
+    loop {
+        waits_for(NVML);
+        let readings = guard.read(nvml, &cache.inventory.cards);
+        waits_for(STATE);
+        let judged = guard.judge(readings, acts);
+        // Slices start once the role is taken, so that comes after a look: they are watched from their first byte.
+        let has_role = take_role(config.paths(), &mut roles, daemon.is_detached);
+        let acted = std::mem::replace(&mut acts, has_role == Ok(true));
+        if acts && !acted {
+            guard.start_afresh();
+        }
+        let outcome = judged.and(has_role.map(drop));
+        errors.note(&outcome);
+        lock(&daemon.findings).clone_from(&guard.findings);
+        lock(&daemon.look).ended(outcome);
+        thread::sleep(guard.pause());
+    }
+}
+
+/// Whether this guard is the one that acts. A detached one gives way to an operator's, whose flags and metrics count.
+fn take_role(paths: Paths, roles: &mut Option<Roles>, is_detached: bool) -> Result<bool> {
+    roles.take_if(|roles| !roles.is_current());
+    let roles = match roles {
+        Some(roles) => roles,
+        None if paths.state_dir.exists() => roles.insert(Roles::open(paths)?),
+        None => return Ok(false),
+    };
+    let is_first = if is_detached { roles.holder(Role::Operator)?.is_none() } else { roles.take(Role::Operator)? };
+    if is_first { roles.take(Role::Guard) } else { roles.leave(Role::Guard).map(|()| false) }
+}

@@ -1,0 +1,130 @@
+//! The engines, and what is done alike for each.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use gpuslice_host::config::PATH_VARIABLE;
+use gpuslice_host::runtime::{HOOK, SHIM};
+
+use crate::editor::folder_for_extras;
+use crate::{Disk, Editor, Files, Plan, Setup, containerd, crio, docker, k3s, podman, toml};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Engine {
+    Docker,
+    Containerd,
+    K3s,
+    Podman,
+    #[value(alias = "crio")]
+    CriO,
+}
+
+impl Engine {
+    pub fn editor(self) -> &'static dyn Editor {
+        match self {
+            Self::Docker => &docker::Docker,
+            Self::Containerd => &containerd::Containerd,
+            Self::K3s => &k3s::K3s,
+            Self::Podman => &podman::Podman,
+            Self::CriO => &crio::Crio,
+        }
+    }
+
+    pub fn default_config(self, files: &dyn Files) -> Result<PathBuf> {
+        Ok(match self {
+            Self::Docker => "/etc/docker/daemon.json".into(),
+            Self::Containerd => "/etc/containerd/config.toml".into(),
+            Self::K3s => k3s::template(files)?,
+            Self::Podman => podman::hook_file(files)?,
+            Self::CriO => "/etc/crio/crio.conf.d/99-gpuslice.conf".into(),
+        })
+    }
+
+    /// The program whose presence shows that a host has this engine.
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Docker => "dockerd",
+            Self::Containerd => "containerd",
+            Self::K3s => "k3s",
+            Self::Podman => "podman",
+            Self::CriO => "crio",
+        }
+    }
+
+    /// The command that makes a changed config take effect. Podman has no daemon.
+    pub fn reload(self) -> Option<&'static str> {
+        match self {
+            Self::Docker => Some("systemctl reload docker"),
+            Self::Containerd => Some("systemctl restart containerd"),
+            Self::K3s => Some("systemctl restart k3s (on an agent, k3s-agent)"),
+            Self::Podman => None,
+            Self::CriO => Some("systemctl restart crio"),
+        }
+    }
+
+    /// The config of its own that an earlier `install` gave the engine. Another `install` must not take it away.
+    pub fn registered_config(self, files: &dyn Files, config: &Path) -> Result<Option<PathBuf>> {
+        let launcher = launcher_path(config);
+        let words = if self == Self::Podman {
+            podman::variables(files, config)?
+        } else if self.editor().registered(files, config)?.as_ref() == Some(&launcher) {
+            shlex::split(&files.source(&launcher)?.text).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
+        Ok(words.iter().find_map(|word| word.strip_prefix(PATH_VARIABLE)?.strip_prefix('=')).map(Into::into))
+    }
+
+    /// The configs, of those in the usual places, by which the engine runs one of the executables in `folder`.
+    pub fn configs_that_name(self, disk: &Disk, folder: &Path) -> Vec<PathBuf> {
+        let real = |path: &Path| disk.locate(&Path::new(folder).join(path)).ok();
+        let is_ours = |program: &Path| [SHIM, HOOK].iter().any(|name| real(name.as_ref()) == real(program));
+        let names_ours = |config: &PathBuf| match self.editor().registered(disk, config) {
+            Ok(None) => false,
+            Ok(Some(launcher)) if launcher == launcher_path(config) => {
+                let words = disk.source(&launcher).ok().and_then(|script| shlex::split(&script.text));
+                words.unwrap_or_default().iter().any(|word| is_ours(word.as_ref()))
+            }
+            Ok(Some(program)) => is_ours(&program),
+            // The engine may still be running on what the file said before it was damaged.
+            Err(_) => disk.source(config).is_ok_and(|file| [SHIM, HOOK].iter().any(|name| file.text.contains(name))),
+        };
+        let configs = if self == Self::Podman {
+            podman::all_hook_files(disk)
+        } else {
+            self.default_config(disk).into_iter().collect()
+        };
+        configs.into_iter().filter(names_ours).collect()
+    }
+
+    /// Plans the entry for `setup`. No engine passes `GPUSLICE_CONFIG` to a runtime, and containerd passes no
+    /// arguments, so with a config of its own the shim is started through a script that names it.
+    pub fn install(self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
+        let Some(own_config) = setup.config.as_deref().filter(|_| self != Self::Podman) else {
+            return self.editor().install(files, config, setup);
+        };
+        let launcher = files.source(&launcher_path(config))?;
+        let through_launcher = Setup { runtime: launcher.path.to_string_lossy().into_owned(), ..setup.clone() };
+        let mut plan = self.editor().install(files, config, &through_launcher)?;
+        let script = format!(
+            "#!/bin/sh\n{}export {PATH_VARIABLE}={}\nexec {} \"$@\"\n",
+            toml::MARK,
+            shlex::try_quote(own_config)?,
+            shlex::try_quote(&setup.runtime)?
+        );
+        plan.write_script_first(&launcher, &script, files.is_executable(&launcher.path));
+        Ok(plan)
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+pub fn launcher_path(config: &Path) -> PathBuf {
+    folder_for_extras(config).join("gpuslice-runtime.sh")
+}

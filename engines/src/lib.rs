@@ -1,0 +1,27 @@
+//! The container engines' configs: what `install` adds, what `uninstall` takes away and what `doctor` looks for.
+//!
+//! An editor reads through [`Files`] and answers with a [`Plan`]. Only [`Disk`] touches the file system.
+
+#![forbid(unsafe_code)]
+
+mod containerd;
+mod crio;
+mod disk;
+mod docker;
+mod editor;
+mod engine;
+mod json;
+mod k3s;
+mod plan;
+mod podman;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod text;
+mod toml;
+
+pub use disk::Disk;
+pub use editor::{Editor, Files, HANDLER, Setup, folder_for_extras};
+pub use engine::{Engine, launcher_path};
+pub use plan::{Change, Plan};

@@ -1,0 +1,127 @@
+//! One attempt to make the slices of an application. It never waits: not for room, and not for the driver.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use gpuslice_model::application::Application;
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::moment::Moment;
+use gpuslice_model::placement::Placement;
+use gpuslice_model::plan::{self, Issuer, Occupancy, Proposal};
+use gpuslice_model::slice::{self, Slice};
+use gpuslice_model::terms::Terms;
+use gpuslice_model::text::excerpt;
+use gpuslice_model::units::{Bytes, Uuid};
+use gpuslice_model::{Error, Result};
+
+use super::commit;
+use crate::config::Paths;
+use crate::devices::DeviceCache;
+use crate::events::{Event, Kind};
+use crate::store::{Store, Transaction, queue};
+use crate::{clock, process};
+
+pub(super) const NO_ROOM_CURE: &str = "ask for less, or set wait=5m";
+
+pub enum Attempt {
+    /// If they are provisional, the device cache must be renewed, and then [`confirm`] called for each.
+    Placed(Vec<Slice>),
+    /// Try again with a device cache that is no older than this.
+    NeedsFiguresSince(Moment),
+}
+
+/// How new the driver's figures must be, if they decide anything.
+#[derive(Debug, Clone, Copy)]
+pub struct Freshness {
+    pub since: Moment,
+    /// Older ones will do for a provisional reservation.
+    pub may_be_provisional: bool,
+}
+
+/// Makes every slice of the application, or none. `cache` comes with the ledgers' present figures.
+pub fn admit(
+    transaction: &mut Transaction,
+    terms: &Terms,
+    application: &Application,
+    cache: &DeviceCache,
+    Freshness { since, may_be_provisional }: Freshness,
+) -> Result<Attempt> {
+    if !terms.settings.allow_unchecked_driver {
+        cache.inventory.check_driver()?;
+    }
+    let mut members = transaction.slices().iter().flat_map(|slice| &slice.members);
+    if members.any(|member| member.container.is(&application.container) && member.container.root.is_some()) {
+        let id = excerpt(&application.container.id);
+        return Err(Error::refused(format!("a container with the ID {id} already exists"))
+            .with_cure("delete it, or use another ID"));
+    }
+    let mut proposal = propose(transaction, terms, application, &cache.inventory, &cache.unmanaged_bytes)?;
+    let needed = since.max(slice::last_shrink(transaction.slices(), clock::now()));
+    if proposal.needs_new_figures() && cache.taken < needed {
+        // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works.
+        let alone = application.requests.iter().all(|wanted| wanted.pod.is_none());
+        if !proposal.can_be_provisional() || !may_be_provisional || !alone || needed > application.arrived {
+            return Ok(Attempt::NeedsFiguresSince(needed));
+        }
+        proposal.slices.iter_mut().for_each(|slice| slice.provisional = true);
+    }
+    let is_known =
+        |slice: &Slice| transaction.slices().iter().any(|old| old.key == slice.key && old.gpus == slice.gpus);
+    let news: Vec<bool> = proposal.slices.iter().map(|slice| !is_known(slice)).collect();
+    commit::save(transaction, terms, cache, &proposal.slices)?;
+    for (slice, is_news) in proposal.slices.iter().zip(news) {
+        log::info!("placed {}: {}", slice.id, slice.summary());
+        if is_news {
+            Event::of(slice, Kind::Placed, &slice.summary()).record(transaction.store.root);
+        }
+    }
+    Ok(Attempt::Placed(proposal.slices))
+}
+
+pub(super) fn propose(
+    transaction: &Transaction,
+    terms: &Terms,
+    application: &Application,
+    inventory: &Inventory,
+    unmanaged_bytes: &BTreeMap<Uuid, Bytes>,
+) -> Result<Proposal> {
+    let awaited = &queue::awaited_before(transaction, application.arrived)?;
+    let occupancy = Occupancy { inventory, unmanaged_bytes, slices: transaction.slices(), awaited };
+    let created_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    plan::propose(terms, application, occupancy, Issuer { created_at, new_key: process::random_key })
+}
+
+/// Checks a provisional slice against the query that was started with it, and releases it if it does not fit.
+pub fn confirm(paths: Paths, terms: &Terms, slice: &Slice) -> Result<()> {
+    if !slice.provisional {
+        return Ok(());
+    }
+    let cache = DeviceCache::since(paths, slice.arrived)?;
+    if !terms.settings.allow_unchecked_driver {
+        cache.inventory.check_driver()?;
+    }
+    for gpu in &slice.gpus {
+        if let Some(why) = &cache.inventory.card(gpu.uuid)?.unusable {
+            return Err(
+                Error::refused(format!("GPU {} cannot be sliced: {why}", gpu.nvml_index)).with_cure("use another GPU")
+            );
+        }
+    }
+    if slice.gpus.iter().all(|gpu| cache.unmanaged_on(gpu.uuid).0 == 0) {
+        return Ok(());
+    }
+    Store::new(paths.state_dir).transact(|transaction| {
+        let others = transaction.slices().iter().filter(|other| other.key != slice.key);
+        let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, others);
+        for gpu in &slice.gpus {
+            let (room, memory) = (placement.room(gpu.uuid)?, gpu.memory.unwrap_or_default());
+            if !room.admits(memory) {
+                let error =
+                    Error::no_room(format!("no GPU has {memory} free ({})", room.describe())).with_cure(NO_ROOM_CURE);
+                transaction.drop_members(|member| slice.members.iter().any(|ours| ours.key == member.key));
+                return Err(error);
+            }
+        }
+        Ok(())
+    })
+}

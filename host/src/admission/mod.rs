@@ -1,0 +1,16 @@
+//! A slice's life: reserved, attached to a container, changed, released.
+
+#![forbid(unsafe_code)]
+
+mod admit;
+mod commit;
+mod life;
+mod reserve;
+mod update;
+mod wait;
+
+pub use admit::{Attempt, Freshness, admit, confirm};
+pub use commit::follow;
+pub use life::{Attached, attach, cancel, is_recorded, note_unloadable, reclaim, release};
+pub use reserve::{Reservation, reserve};
+pub use update::{Updated, update};

@@ -1,0 +1,111 @@
+//! Repeats admission until it has the driver's figures that it needs and, under `wait`, until there is room.
+
+use std::collections::BTreeMap;
+
+use gpuslice_model::application::Application;
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::moment::Moment;
+use gpuslice_model::slice::Slice;
+use gpuslice_model::terms::Terms;
+use gpuslice_model::{Error, ErrorKind, Result, plan};
+
+use super::admit::{Attempt, Freshness, NO_ROOM_CURE, admit, propose};
+use super::commit;
+use super::wait::{ASK_DRIVER_EVERY, Sleep, Waiting};
+use crate::clock;
+use crate::config::Paths;
+use crate::devices::DeviceCache;
+use crate::store::{Store, Transaction};
+
+pub struct Reservation {
+    pub inventory: Inventory,
+    /// One for a tenant; any number for a sandbox.
+    pub slices: Vec<Slice>,
+}
+
+enum Look {
+    Placed(Vec<Slice>),
+    NeedsFiguresSince(Moment),
+    Waits {
+        sleep: Sleep,
+        /// It would fit if memory that no reservation covers were freed.
+        for_unmanaged: bool,
+    },
+}
+
+/// Finds or makes each slice that the container needs, or none. Under `wait` it blocks until there is room.
+pub fn reserve(paths: Paths, terms: &Terms, application: &Application) -> Result<Reservation> {
+    let mut waiting = Waiting::of(application);
+    let mut cache = DeviceCache::any(paths)?;
+    // How new the driver's figures must be, if they decide anything.
+    let mut since = application.arrived;
+    loop {
+        let looked =
+            Store::new(paths.state_dir).transact(|it| look(it, terms, application, &cache, since, waiting.as_mut()));
+        let outcome = match looked {
+            Ok(Look::Placed(slices)) => {
+                if slices.iter().any(|slice| slice.provisional) {
+                    DeviceCache::start(paths);
+                }
+                return Ok(Reservation { inventory: cache.inventory, slices });
+            }
+            Ok(Look::NeedsFiguresSince(moment)) => DeviceCache::since(paths, moment).map(|newer| cache = newer),
+            Ok(Look::Waits { sleep, for_unmanaged }) => {
+                let has_changed = sleep.take(for_unmanaged.then_some(ASK_DRIVER_EVERY));
+                // Those that only poll the driver share its answers.
+                since = if has_changed { clock::now() } else { since.max(clock::now() - ASK_DRIVER_EVERY) };
+                Ok(())
+            }
+            Err(error) => Err(error),
+        };
+        match (outcome, &mut waiting) {
+            (Err(why), Some(waiting)) if why.kind == ErrorKind::Unavailable => {
+                waiting.note(why)?;
+                if !waiting.is_queued() {
+                    // With a ticket it keeps its turn, and can be cancelled.
+                    let cards = || plan::usable_cards(terms, application, &cache.inventory);
+                    let _ = Store::new(paths.state_dir).tidy(|transaction| waiting.queue(transaction, cards).map(drop));
+                }
+                waiting.rest();
+                since = since.max(clock::now() - ASK_DRIVER_EVERY);
+            }
+            (outcome, _) => outcome?,
+        }
+    }
+}
+
+/// One attempt, and what follows if it finds no room.
+fn look(
+    transaction: &mut Transaction,
+    terms: &Terms,
+    application: &Application,
+    cache: &DeviceCache,
+    since: Moment,
+    waiting: Option<&mut Waiting>,
+) -> Result<Look> {
+    waiting.as_deref().map(Waiting::check).transpose()?;
+    let cache = &commit::with_ledgers(transaction, cache);
+    let is_old = cache.taken < since;
+    let freshness = Freshness { since, may_be_provisional: waiting.is_none() };
+    match (admit(transaction, terms, application, cache, freshness), waiting) {
+        (Ok(Attempt::Placed(slices)), _) => Ok(Look::Placed(slices)),
+        (Ok(Attempt::NeedsFiguresSince(moment)), _) => Ok(Look::NeedsFiguresSince(moment)),
+        (Err(why), Some(waiting)) if why.kind == ErrorKind::NoRoom => {
+            // While reservations alone keep it out, the driver is not asked.
+            let for_unmanaged = !cache.unmanaged_bytes.is_empty()
+                && propose(transaction, terms, application, &cache.inventory, &BTreeMap::new()).is_ok();
+            if is_old && (for_unmanaged || !waiting.is_queued()) {
+                return Ok(Look::NeedsFiguresSince(since));
+            }
+            let sleep = waiting.queue(transaction, || plan::usable_cards(terms, application, &cache.inventory))?;
+            waiting.note(why)?;
+            Ok(Look::Waits { sleep, for_unmanaged })
+        }
+        // Nothing is refused on old figures.
+        (Err(Error { kind: ErrorKind::NoRoom | ErrorKind::Refused, .. }), _) if is_old => {
+            Ok(Look::NeedsFiguresSince(since))
+        }
+        (Err(why), None) if why.kind == ErrorKind::NoRoom => Err(why.with_cure(NO_ROOM_CURE)),
+        (Err(why), _) => Err(why),
+    }
+}

@@ -1,0 +1,8 @@
+//! NVIDIA's driver on the host: its files, its device nodes and its libraries.
+
+pub(crate) mod cuda;
+pub mod files;
+pub mod nodes;
+mod nvml;
+
+pub use nvml::Nvml;

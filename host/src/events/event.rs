@@ -1,0 +1,109 @@
+//! One event.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use gpuslice_model::pod::Pod;
+use gpuslice_model::slice::Slice;
+use gpuslice_model::units::{Bytes, HostPid, NvmlIndex};
+use serde::{Deserialize, Serialize};
+
+pub(super) const VERSION: u32 = 1;
+/// The most characters of each text. Some come from users, and one event must not push out all the others.
+const LONGEST_TEXT: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Placed,
+    /// A request, or an update, was not granted.
+    Refused,
+    /// Allocations were refused: by the limiter, or by the driver on a full card.
+    OutOfMemory,
+    Changed,
+    /// The guard found a slice over its limit, and killed nothing.
+    OverLimit,
+    Killed,
+    Released,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Placed => "placed",
+            Self::Refused => "refused",
+            Self::OutOfMemory => "out of memory",
+            Self::Changed => "changed",
+            Self::OverLimit => "over limit",
+            Self::Killed => "killed",
+            Self::Released => "released",
+        })
+    }
+}
+
+/// One line of the store, and of `gpuslice events --json`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub version: u32,
+    /// RFC 3339, in UTC.
+    pub time: String,
+    pub kind: Kind,
+    /// The slice's ID, or that of the container whose request was refused.
+    pub id: String,
+    /// The slice's key, if there is a slice.
+    pub key: Option<String>,
+    pub pod: Option<Pod>,
+    pub message: String,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+/// The figures in the message, for programs. Only the limiter's refusals and the guard have any.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Figures {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nvml_index: Option<NvmlIndex>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_limit_bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_used_bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusals: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_pid: Option<HostPid>,
+}
+
+impl Event {
+    pub fn of(slice: &Slice, kind: Kind, message: &str) -> Self {
+        Self { kind, key: Some(slice.key.clone()), ..Self::refused(&slice.id, slice.pod.as_ref(), message) }
+    }
+
+    /// Why a container does not start.
+    pub fn refused(id: &str, pod: Option<&Pod>, why: &str) -> Self {
+        let pod = pod.map(|pod| Pod {
+            sandbox_id: cut(&pod.sandbox_id),
+            namespace: cut(&pod.namespace),
+            name: cut(&pod.name),
+            uid: cut(&pod.uid),
+            container: pod.container.as_deref().map(cut),
+        });
+        Self {
+            version: VERSION,
+            time: humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string(),
+            kind: Kind::Refused,
+            id: cut(id),
+            key: None,
+            pod,
+            message: cut(why),
+            figures: Figures::default(),
+        }
+    }
+
+    pub fn with(self, figures: Figures) -> Self {
+        Self { figures, ..self }
+    }
+}
+
+fn cut(text: &str) -> String {
+    text.chars().take(LONGEST_TEXT).collect()
+}

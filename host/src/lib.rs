@@ -1,0 +1,23 @@
+//! gpuslice on a host: the config file, the driver, the store of slices, admission and status.
+
+pub mod admission;
+mod budget;
+pub mod cgroup;
+pub mod clock;
+pub mod config;
+pub mod daemon;
+pub mod devices;
+pub mod disk;
+pub mod driver;
+pub mod events;
+mod futex;
+pub mod ld_cache;
+pub mod lock;
+pub mod logger;
+pub mod members;
+pub mod process;
+pub mod runtime;
+pub mod snapshot;
+pub mod status;
+pub mod store;
+pub mod walk;

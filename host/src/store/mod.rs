@@ -1,0 +1,33 @@
+//! The state folder.
+//!
+//! | path | holds |
+//! |---|---|
+//! | `slices/KEY/record.json` | a slice; the records are the truth, and everything else follows from them |
+//! | `slices/KEY/policy-MEMBER` | the policy of one of its containers |
+//! | `slices/KEY/ledger/` | a tmpfs with its ledger |
+//! | `slices/KEY/refusals.json` | how many of its refusals have had their event |
+//! | `events/` | the last events |
+//! | `unsettled` | is there while policies may lag behind the records |
+//! | `queue/` | a ticket for each request that waits |
+//! | `survey/` | what the driver last said |
+//! | `lib/` | the limiter |
+//! | `run/` | the bundles and names of `gpuslice run` |
+//!
+//! Writers take one lock, on the folder itself. Readers take none, since a record is replaced in one step.
+
+#![forbid(unsafe_code)]
+
+mod layout;
+pub mod ledger;
+mod policy;
+pub(crate) mod queue;
+mod refusals;
+pub mod stamp;
+#[cfg(test)]
+mod tests;
+mod transaction;
+pub(crate) mod watch;
+
+pub use layout::Store;
+pub use refusals::note_refusals;
+pub use transaction::Transaction;

@@ -1,0 +1,166 @@
+//! A change to the records, made under the lock. Whatever step its writer dies at, the next transaction mends it.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use gpuslice_model::slice::{Member, Slice};
+use gpuslice_model::{Result, schedule};
+
+use super::layout::{RECORD, Store};
+use super::{ledger, policy, refusals};
+use crate::events::{Event, Kind};
+use crate::lock::{self, Timeouts};
+use crate::{disk, members};
+
+pub struct Transaction<'a> {
+    pub store: Store<'a>,
+    slices: Vec<Slice>,
+    /// The keys of the slices that the caller saved. If their policies cannot be published, the caller has failed.
+    saved: Vec<String>,
+    dirty: bool,
+}
+
+impl Store<'_> {
+    /// The slices that still have a container, in order of arrival. If a container is simply gone, or a writer died
+    /// half-way, it also puts that right, unless a writer is at work.
+    pub fn slices(self) -> Result<Vec<Slice>> {
+        let (mut slices, strays) = self.records()?;
+        let mut untidy = !strays.is_empty() || self.dirty_path().exists();
+        for slice in &mut slices {
+            let before = slice.members.len();
+            slice.members.retain(members::lives);
+            untidy |= slice.members.len() < before;
+        }
+        slices.retain(|slice| !slice.members.is_empty());
+        if untidy && let Some(lock) = lock::try_take(self.root) {
+            // A reader can answer even where it cannot write.
+            let _ = Transaction::run(self, lock, |_| Ok(()));
+        }
+        Ok(slices)
+    }
+
+    /// Runs `change` alone on the host. Before it, slices whose containers are gone are released; after it, every
+    /// policy that it affects is published.
+    pub fn transact<T>(self, change: impl FnOnce(&mut Transaction) -> Result<T>) -> Result<T> {
+        Transaction::run(self, lock::take(self.root)?, change)
+    }
+
+    /// Like [`Self::transact`], for work that a lock must not hold up, such as a container's end. If it gives up,
+    /// nothing is lost: no reader counts a container that has ended, and the next transaction releases it.
+    pub fn tidy(self, change: impl FnOnce(&mut Transaction) -> Result<()>) -> Result<()> {
+        Transaction::run(self, lock::take_within(self.root, Timeouts::BRIEF)?, change)
+    }
+}
+
+impl<'a> Transaction<'a> {
+    fn run<T>(store: Store<'a>, _lock: File, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let (mut slices, strays) = store.records()?;
+        slices.iter_mut().for_each(|slice| policy::recover_settings(store, slice));
+        let mut transaction = Self { store, slices, saved: Vec::new(), dirty: store.dirty_path().exists() };
+        for folder in strays {
+            if folder.join(RECORD).exists() {
+                log::warn!("the record in {} is damaged; its container stays limited, unlisted", folder.display());
+            }
+            transaction.mark_dirty();
+            remove_folder(&folder);
+        }
+        transaction.drop_members(|member| !members::lives(member));
+        let outcome = change(&mut transaction);
+        let published = transaction.publish();
+        outcome.and_then(|value| published.map(|()| value))
+    }
+
+    /// In order of arrival.
+    pub fn slices(&self) -> &[Slice] {
+        &self.slices
+    }
+
+    /// Adds a slice, or replaces the one with its key.
+    pub fn save(&mut self, slice: Slice) -> Result<()> {
+        self.mark_dirty();
+        let (folder, known) = (self.store.folder(&slice), self.slices.iter().position(|old| old.key == slice.key));
+        if let Err(error) = disk::make_folder(&folder).and_then(|()| disk::write_json(&folder.join(RECORD), &slice)) {
+            let _ = fs::remove_dir(folder);
+            return Err(error);
+        }
+        self.saved.push(slice.key.clone());
+        match known {
+            Some(index) => self.slices[index] = slice,
+            None => {
+                let place = self.slices.partition_point(|old| (old.arrived, &old.id) <= (slice.arrived, &slice.id));
+                self.slices.insert(place, slice);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes containers out of their slices, and releases each slice that has none left. It works on a full disk.
+    pub fn drop_members(&mut self, is_gone: impl Fn(&Member) -> bool) {
+        for mut slice in std::mem::take(&mut self.slices) {
+            let gone: Vec<Member> = slice.members.extract_if(.., |member| is_gone(member)).collect();
+            if slice.members.is_empty() {
+                self.release(&slice);
+                continue;
+            }
+            if !gone.is_empty() {
+                self.mark_dirty();
+                for member in &gone {
+                    let _ = fs::remove_file(self.store.policy_path(&slice, member));
+                }
+                // If this fails, the next transaction finds them gone again.
+                let _ = disk::write_json(&self.store.folder(&slice).join(RECORD), &slice);
+            }
+            self.slices.push(slice);
+        }
+    }
+
+    /// The one place where a slice ends. Its ledger can still be read on entry.
+    fn release(&mut self, slice: &Slice) {
+        self.mark_dirty();
+        refusals::note_refusals(self.store, [slice]);
+        remove_folder(&self.store.folder(slice));
+        Event::of(slice, Kind::Released, &slice.summary()).record(self.store.root);
+        log::info!("released {}: {}", slice.id, slice.summary());
+    }
+
+    fn mark_dirty(&mut self) {
+        if !std::mem::replace(&mut self.dirty, true) {
+            // Without the mark, only the mending after a crash comes later: at the next change.
+            let _ = File::create(self.store.dirty_path());
+        }
+    }
+
+    /// Brings each policy up to the records. A transaction does so at its end; a caller that would undo its change if
+    /// that fails does it sooner.
+    pub fn publish(&mut self) -> Result<()> {
+        if !self.dirty {
+            return Ok(());
+        }
+        let (mut outcome, mut lags) = (Ok(()), false);
+        for (slice, member, wanted) in schedule::policies(&self.slices) {
+            let in_use = member.attached.is_some();
+            let Err(error) = policy::publish(&self.store.policy_path(slice, member), &wanted, in_use) else { continue };
+            lags = true;
+            if self.saved.contains(&slice.key) {
+                outcome = Err(error);
+            } else {
+                log::warn!("{} keeps its last limits: {error}", slice.id);
+            }
+        }
+        // While the mark stays, each later command tries again.
+        self.dirty = false;
+        if !lags {
+            let _ = fs::remove_file(self.store.dirty_path());
+        }
+        outcome
+    }
+}
+
+/// The record goes first: a folder without one is a stray, which the next transaction removes.
+fn remove_folder(folder: &Path) {
+    let _ = fs::remove_file(folder.join(RECORD));
+    ledger::remove(folder);
+    if let Err(error) = fs::remove_dir_all(folder).or_else(|_| fs::remove_file(folder)) {
+        log::warn!("cannot remove {}: {error}", folder.display());
+    }
+}

@@ -1,0 +1,95 @@
+//! What the first release stored, which every later one must open. Never edit a file in `v1/`: add `v2/` beside it.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use gpuslice_host::config::GuardAction;
+use gpuslice_host::config::{Config, Mount};
+use gpuslice_host::events::{Cursor, Event, Kind};
+use gpuslice_host::store::Store;
+use gpuslice_model::level::Level;
+use gpuslice_model::request::{Memory, Priority};
+use gpuslice_model::rules::Strategy;
+use gpuslice_model::slice::Slice;
+use gpuslice_model::units::{Bytes, Percent};
+use serde_json::Value;
+use tempfile::TempDir;
+
+const CONFIG: &str = include_str!("v1/config.toml");
+const RECORD: &str = include_str!("v1/record.json");
+const EVENTS: &str = include_str!("v1/events.jsonl");
+
+fn state_with(folder: &str, name: &str, text: &str) -> (TempDir, Config) {
+    let state = tempfile::tempdir().unwrap();
+    fs::create_dir_all(state.path().join(folder)).unwrap();
+    fs::write(state.path().join(folder).join(name), text).unwrap();
+    let config = Config { state_dir: state.path().into(), ..Config::default() };
+    (state, config)
+}
+
+fn events(config: &Config) -> Vec<Event> {
+    Cursor::default().read(&config.state_dir).unwrap().events
+}
+
+/// A later release may add fields, and may not lose or change one.
+fn keeps(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Object(now), Value::Object(then)) => {
+            then.iter().all(|(name, then)| now.get(name).is_some_and(|now| keeps(now, then)))
+        }
+        (Value::Array(now), Value::Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| keeps(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+fn assert_keeps(read: &impl serde::Serialize, text: &str) {
+    let now = serde_json::to_value(read).unwrap();
+    assert!(keeps(&now, &serde_json::from_str(text).unwrap()), "{text} became {now}");
+}
+
+#[test]
+fn a_config_of_version_1_keeps_its_meaning() {
+    let config = Config::parse(CONFIG, Path::new("/etc/gpuslice/config.toml")).unwrap();
+
+    let paths = [config.runtime, Some(config.state_dir), config.driver_root, config.log_file].map(Option::unwrap);
+    assert_eq!(paths, ["crun", "/run/slices", "/run/nvidia/driver", "/var/log/gpuslice.log"].map(Path::new));
+    assert_eq!(config.preload, [Path::new("/opt/a.so")]);
+    assert_eq!(config.mounts, [Mount { source: "/srv/shared".into(), destination: "/shared".into() }]);
+    assert_eq!((config.log_level, config.guard), (Level::Info, GuardAction::Kill));
+    assert!(config.allow_unchecked_driver && config.allow_denied_controls);
+
+    let rules = config.placement;
+    assert_eq!((rules.strategy, rules.overcommit), (Strategy::Spread, 1.5));
+    assert_eq!((rules.headroom, rules.min_memory), (Bytes::gib(1), Bytes::mib(768)));
+
+    let (default, most) = (config.default_request.request, config.max_request.request);
+    assert_eq!((default.memory_at(0), default.compute_at(0)), (Some(Memory::Size(Bytes::gib(4))), Some(Percent(25))));
+    assert_eq!((default.weight, default.priority), (Some(50), Some(Priority::Low)));
+    assert_eq!(default.wait, Some(Duration::from_secs(30)));
+    assert_eq!((most.memory_at(0).unwrap().on(Bytes::gib(16)), most.count), (Some(Bytes::gib(8)), Some(2)));
+}
+
+#[test]
+fn a_record_of_version_1_keeps_its_meaning() {
+    let slice: Slice = serde_json::from_str(RECORD).unwrap();
+    assert_keeps(&slice, RECORD);
+    assert_eq!(slice.limits_of(&slice.members[1], 0), (Some(Bytes::gib(2)), Some(Percent(25))));
+
+    // Its boot is over, so it is released. One that could not be read would be cleared away with no event.
+    let (_state, config) = state_with(&format!("slices/{}", slice.key), "record.json", RECORD);
+    assert_eq!(Store::new(&config.state_dir).slices().unwrap(), []);
+    let [released] = &events(&config)[..] else { panic!("it has no event of its own") };
+    assert_eq!((released.kind, released.message.as_str()), (Kind::Released, "3 GiB and 50% on GPU 0"));
+}
+
+#[test]
+fn events_of_version_1_keep_their_meaning() {
+    let (_state, config) = state_with("events", "1.jsonl", EVENTS);
+    let events = events(&config);
+
+    assert_eq!(events.len(), EVENTS.lines().count());
+    events.iter().zip(EVENTS.lines()).for_each(|(event, line)| assert_keeps(event, line));
+}

@@ -1,0 +1,69 @@
+//! What admission is asked for. Nothing here says how it was asked: by a bundle, or in any other way.
+
+use crate::level::Level;
+use crate::moment::Moment;
+use crate::pod::Pod;
+use crate::process::Process;
+use crate::request::{Devices, Request};
+use crate::slice::Container;
+
+/// The slices that one container needs. It gets all of them, or none.
+#[derive(Debug, Clone)]
+pub struct Application {
+    pub container: Container,
+    pub owner: Owner,
+    /// One for a container; any number for a sandbox.
+    pub requests: Vec<SliceRequest>,
+    /// Whether the applicant can still add GPUs to the container and take some away. The hook alone cannot.
+    pub can_change_gpus: bool,
+    /// The reservation lasts while this process does.
+    pub holder: Process,
+    pub arrived: Moment,
+    pub pod: Option<Pod>,
+    pub log_level: Option<Level>,
+    pub log_file: Option<String>,
+}
+
+/// Who keeps the slices reserved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// A container that uses them.
+    Container,
+    /// A pod's pause container, which gets no GPU.
+    Sandbox,
+}
+
+/// One slice that must exist.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SliceRequest {
+    pub request: Request,
+    pub grant: Grant,
+    /// For a slice that belongs to a pod's sandbox: the pod, and the container if the slice is meant for one.
+    pub pod: Option<Pod>,
+    /// The key of a slice to join, in place of making one.
+    pub joins: Option<String>,
+    /// What a pod's tenant wrote. It lowers this container's limits and never raises them.
+    pub tighter: Vec<Request>,
+}
+
+/// The GPUs that the container has without gpuslice.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Grant {
+    /// The container gets no GPU unless gpuslice adds one.
+    Nothing,
+    /// It would get every GPU, but only by privilege, by a rule for them all, or on the word of the `all` that CUDA images carry.
+    Unspecific,
+    /// Named in a pod's variable: by the device plugin, or by the tenant.
+    Claimed(Devices),
+    /// Named where no tenant writes.
+    Given(Devices),
+}
+
+impl Grant {
+    pub fn devices(&self) -> Option<&Devices> {
+        match self {
+            Self::Claimed(devices) | Self::Given(devices) => Some(devices),
+            Self::Nothing | Self::Unspecific => None,
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The host's cards.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::request::{Device, Devices};
+use crate::text::excerpt;
+use crate::units::{Bytes, Minor, NvmlIndex, Uuid};
+use crate::{Error, Result};
+
+/// The driver branches whose request layouts the limiter is checked against.
+pub const CHECKED_BRANCHES: RangeInclusive<u32> = 535..=595;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    pub minor: Minor,
+    pub name: String,
+    /// What programs can have.
+    pub memory: Bytes,
+    /// NVML's total, which includes what the driver keeps for itself.
+    pub total_memory: Bytes,
+    /// Why the card cannot be sliced.
+    pub unusable: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub driver_version: String,
+    pub location: Location,
+    pub libraries: Vec<DriverFile>,
+    pub programs: Vec<DriverFile>,
+    /// In NVML's order.
+    pub cards: Vec<Card>,
+    /// CUDA's default order, if libcuda gave it.
+    pub cuda_order: Option<Vec<Uuid>>,
+}
+
+/// Where the driver is.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Location {
+    pub root: PathBuf,
+    /// The folder of its libraries.
+    pub libraries: PathBuf,
+    /// The folder of its device nodes.
+    pub nodes: PathBuf,
+}
+
+/// A host file, and the name under which a container needs it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DriverFile {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl Inventory {
+    pub fn card(&self, uuid: Uuid) -> Result<&Card> {
+        let card = self.cards.iter().find(|card| card.uuid == uuid);
+        card.ok_or_else(|| Error::host(format!("the slice's card {uuid} is no longer on this host")))
+    }
+
+    /// Refuses a driver whose requests the limiter might misread.
+    pub fn check_driver(&self) -> Result<()> {
+        let branch = self.driver_version.split('.').next().and_then(|branch| branch.parse().ok());
+        if branch.is_some_and(|branch| CHECKED_BRANCHES.contains(&branch)) {
+            return Ok(());
+        }
+        Err(Error::refused(format!(
+            "driver {} is outside the checked branches, {} to {}, so a limit might not hold",
+            self.driver_version,
+            CHECKED_BRANCHES.start(),
+            CHECKED_BRANCHES.end()
+        ))
+        .with_cure("use one of those, or set allow_unchecked_driver = true in the config file"))
+    }
+
+    /// The cards that `devices` names, in its order.
+    pub fn select(&self, devices: &Devices) -> Result<Vec<&Card>> {
+        let Devices::Listed(devices) = devices else { return Ok(self.cards.iter().collect()) };
+        let mut cards = Vec::new();
+        for device in devices {
+            let card = self.named(device)?;
+            if cards.contains(&card) {
+                return Err(
+                    Error::refused(format!("the devices name GPU {} twice", card.nvml_index)).with_cure("name it once")
+                );
+            }
+            cards.push(card);
+        }
+        if devices.iter().all(|device| matches!(device, Device::Minor(_))) {
+            cards.sort_by_key(|card| card.nvml_index);
+        }
+        Ok(cards)
+    }
+
+    fn named(&self, device: &Device) -> Result<&Card> {
+        let mut matches = self.cards.iter().filter(|card| match device {
+            Device::Index(index) => card.nvml_index == *index,
+            Device::Uuid(prefix) => card.uuid.starts_with(prefix),
+            Device::Minor(minor) => card.minor == *minor,
+        });
+        let fault = match (matches.next(), matches.next()) {
+            (Some(card), None) => return Ok(card),
+            (None, _) => "no GPU of this host",
+            _ => "more than one GPU",
+        };
+        let name = match device {
+            Device::Index(index) => index.to_string(),
+            Device::Uuid(prefix) => excerpt(prefix),
+            Device::Minor(minor) => format!("/dev/nvidia{minor}"),
+        };
+        let known: Vec<String> = self.cards.iter().map(|card| format!("{} ({})", card.nvml_index, card.uuid)).collect();
+        Err(Error::refused(format!("devices: {name} names {fault}"))
+            .with_cure(format!("write one of {}", known.join(", "))))
+    }
+}

@@ -1,0 +1,26 @@
+//! Requests, slices and placement, and the policies that follow from them. Nothing here does I/O or reads a clock.
+
+pub mod application;
+pub mod cards;
+pub mod error;
+pub mod find;
+pub mod level;
+pub mod moment;
+pub mod ordinals;
+pub mod placement;
+pub mod plan;
+pub mod pod;
+pub mod process;
+pub mod request;
+pub mod rules;
+pub mod schedule;
+pub mod settings;
+pub mod slice;
+pub mod terms;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+pub mod text;
+pub mod units;
+pub mod unreserved;
+
+pub use error::{Context, Error, ErrorKind, Result};

@@ -1,0 +1,244 @@
+//! Which cards a request gets. Pure: the cards, the slices and the rules come in, and the grant goes out.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuslice_region::MAX_GPUS;
+
+use crate::cards::{Card, Inventory};
+use crate::request::{Devices, Request};
+use crate::rules::{Strategy, check_most};
+use crate::slice::{GpuSlice, Slice};
+use crate::terms::Terms;
+use crate::text::excerpt;
+use crate::units::{Bytes, Uuid};
+use crate::{Error, Result};
+
+/// One card, and what is taken on it.
+#[derive(Debug, Clone)]
+pub struct Capacity<'a> {
+    pub card: &'a Card,
+    pub capacity: Bytes,
+    pub reserved: Bytes,
+    /// In use, and covered by no reservation.
+    pub unmanaged_bytes: Bytes,
+    pub slices: usize,
+    /// How many of those have no `memory`, and use what is unreserved.
+    pub unreserved_slices: usize,
+    /// The sum of the compute caps, which may pass 100.
+    pub capped_percent: u32,
+    /// An earlier request waits for this card.
+    pub awaited: bool,
+}
+
+impl Capacity<'_> {
+    pub fn free(&self) -> Bytes {
+        self.capacity - self.reserved - self.unmanaged_bytes
+    }
+
+    /// Whether so much more can be reserved now.
+    pub fn admits(&self, memory: Bytes) -> bool {
+        memory == Bytes(0) || (!self.awaited && memory <= self.free())
+    }
+
+    /// `GPU 0 has 12 GiB`
+    pub fn describe(&self) -> String {
+        let unmanaged_bytes =
+            (self.unmanaged_bytes.0 > 0).then(|| format!(" after {} used outside any limit", self.unmanaged_bytes));
+        let awaited = if self.awaited { ", kept for a request that waits" } else { "" };
+        format!("GPU {} has {}{}{awaited}", self.card.nvml_index, self.free(), unmanaged_bytes.unwrap_or_default())
+    }
+}
+
+/// The host's cards with what is taken on each, in NVML's order.
+pub struct Placement<'a> {
+    pub inventory: &'a Inventory,
+    pub rooms: Vec<Capacity<'a>>,
+    terms: &'a Terms,
+}
+
+/// The cards that a request may get, and how many of them.
+pub struct Choice<'a> {
+    pub cards: Vec<&'a Card>,
+    pub count: usize,
+    /// The cards were named, and their order is that of the request's lists.
+    pub ordered: bool,
+}
+
+impl<'a> Placement<'a> {
+    pub fn new<'s>(
+        terms: &'a Terms,
+        inventory: &'a Inventory,
+        unmanaged_bytes: &BTreeMap<Uuid, Bytes>,
+        slices: impl IntoIterator<Item = &'s Slice>,
+    ) -> Self {
+        let room = |card| Capacity {
+            card,
+            capacity: terms.placement.capacity(card),
+            reserved: Bytes(0),
+            unmanaged_bytes: unmanaged_bytes.get(&card.uuid).copied().unwrap_or_default(),
+            slices: 0,
+            unreserved_slices: 0,
+            capped_percent: 0,
+            awaited: false,
+        };
+        let mut placement = Self { inventory, rooms: inventory.cards.iter().map(room).collect(), terms };
+        slices.into_iter().for_each(|slice| placement.take(&slice.gpus));
+        placement
+    }
+
+    pub fn with_queue(mut self, awaited: &BTreeSet<Uuid>) -> Self {
+        self.rooms.iter_mut().for_each(|room| room.awaited = awaited.contains(&room.card.uuid));
+        self
+    }
+
+    /// Counts a slice as placed.
+    pub fn take(&mut self, gpus: &[GpuSlice]) {
+        for room in &mut self.rooms {
+            let Some(gpu) = gpus.iter().find(|gpu| gpu.uuid == room.card.uuid) else { continue };
+            room.reserved = room.reserved + gpu.memory.unwrap_or_default();
+            room.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
+            room.slices += 1;
+            room.unreserved_slices += usize::from(gpu.memory.is_none());
+        }
+    }
+
+    pub fn room(&self, card: Uuid) -> Result<&Capacity<'a>> {
+        let room = self.rooms.iter().find(|room| room.card.uuid == card);
+        room.ok_or_else(|| Error::host(format!("the card {card} is no longer on this host")))
+    }
+
+    /// The request's `devices`, else those that the engine granted, else any.
+    pub fn choice(&self, request: &Request, granted: Option<&Devices>) -> Result<Choice<'a>> {
+        let named = request.devices.as_ref().or(granted);
+        let cards = self.inventory.select(named.unwrap_or(&Devices::All))?;
+        let count = request.count.unwrap_or(if named.is_some() { cards.len() } else { 1 });
+        if cards.is_empty() {
+            return Err(Error::refused("the driver shows no GPU on this host").with_cure("see what nvidia-smi says"));
+        }
+        if count > cards.len().min(MAX_GPUS) {
+            let most = cards.len().min(MAX_GPUS);
+            return Err(Error::refused(format!("count={count}: this slice can have {most} GPU(s)"))
+                .with_cure(format!("write {most} or less")));
+        }
+        request.check_lists(count)?;
+        check_most(request, count, &self.terms.max_request)?;
+        Ok(Choice { ordered: named.is_some() && count == cards.len(), cards, count })
+    }
+
+    /// What the request means on one card at one position in the slice, unless that card can never give it.
+    pub fn part(&self, request: &Request, position: usize, card: &Card) -> Result<GpuSlice> {
+        let (rules, index) = (&self.terms.placement, card.nvml_index);
+        let memory = request.memory_at(position).and_then(|memory| memory.on(card.memory));
+        let most = self.terms.max_request.memory_at(0).and_then(|most| most.on(card.memory));
+        let usable = rules.usable(card);
+        let asked = |memory: Bytes| match &request.memory_as_written {
+            Some(text) => format!("memory={}: {memory}", excerpt(text)),
+            None => format!("memory={memory}"),
+        };
+        let at_most = |most: Bytes| format!("write {most} or less");
+        let (cause, cure) = match (&card.unusable, memory, most) {
+            (Some(why), ..) => {
+                (format!("GPU {index} ({}) cannot be sliced: {why}", card.name), "use another GPU".into())
+            }
+            (_, None, Some(most)) => {
+                ("this host's max_request asks for a limit".into(), format!("write memory={most} or less"))
+            }
+            (_, Some(memory), Some(most)) if memory > most => {
+                (format!("{} is above this host's max_request", asked(memory)), at_most(most))
+            }
+            (_, Some(memory), _) if memory > usable => {
+                (format!("{} is more than GPU {index} has", asked(memory)), at_most(usable))
+            }
+            (_, Some(memory), _) if memory < rules.min_memory => (
+                format!("{} is too small to hold a CUDA context", asked(memory)),
+                format!("write {} or more", rules.min_memory),
+            ),
+            (_, None, _) if usable < rules.min_memory => (
+                format!("GPU {index} has {usable}, too little to hold a CUDA context"),
+                "lower headroom or min_memory".into(),
+            ),
+            _ => {
+                return Ok(GpuSlice {
+                    uuid: card.uuid,
+                    nvml_index: index,
+                    memory,
+                    compute: request.compute_at(position),
+                });
+            }
+        };
+        Err(Error::refused(cause).with_cure(cure))
+    }
+
+    /// A card for each position, or none at all. The error is one of no room only if an empty host could do it.
+    pub fn place(&self, request: &Request, choice: &Choice) -> Result<Vec<GpuSlice>> {
+        let ever = self.assign(request, choice, false)?;
+        self.assign(request, choice, true).map_err(|_| self.no_room(choice, &ever))
+    }
+
+    fn assign(&self, request: &Request, choice: &Choice, now: bool) -> Result<Vec<GpuSlice>> {
+        // The largest part chooses first, so that a small one does not take the only card that fits it.
+        let largest = choice.cards.iter().map(|card| card.memory).max().unwrap_or_default();
+        let mut positions: Vec<usize> = (0..choice.count).collect();
+        positions.sort_by_key(|&position| Reverse(request.memory_at(position).and_then(|memory| memory.on(largest))));
+
+        let mut parts = BTreeMap::<usize, GpuSlice>::new();
+        for position in positions {
+            let cards = if choice.ordered { &choice.cards[position..=position] } else { &choice.cards[..] };
+            let mut cards: Vec<_> = cards.iter().filter(|card| parts.values().all(|p| p.uuid != card.uuid)).collect();
+            // If none will do, the largest card's reason is the one to give.
+            cards.sort_by_key(|card| (card.unusable.is_some(), Reverse(card.memory)));
+            let mut fault = None;
+            let mut fits = Vec::new();
+            for card in cards {
+                let room = self.room(card.uuid)?;
+                match self.part(request, position, card) {
+                    Ok(part) if !now || self.admits(room, &part) => fits.push((room, part)),
+                    Ok(_) => {}
+                    Err(error) => fault = fault.or(Some(error)),
+                }
+            }
+            let best = fits.into_iter().min_by_key(|(room, part)| self.rank(room, part));
+            parts.insert(position, best.ok_or(fault.unwrap_or(Error::no_room("")))?.1);
+        }
+        Ok(parts.into_values().collect())
+    }
+
+    /// A slice with no `memory` gets what is unreserved, which must hold a context.
+    fn admits(&self, room: &Capacity, part: &GpuSlice) -> bool {
+        part.memory.map_or(room.capacity - room.reserved >= self.terms.placement.min_memory, |size| room.admits(size))
+    }
+
+    /// Lower is better. Memory that a card really has comes before overcommit, which is spread evenly. Then a card that
+    /// can honour the cap beside its others beats one that cannot.
+    fn rank(&self, room: &Capacity, part: &GpuSlice) -> impl Ord + use<> {
+        let rules = &self.terms.placement;
+        let (usable, taken) = (rules.usable(room.card), room.reserved + room.unmanaged_bytes);
+        let wanted = taken + part.memory.unwrap_or(rules.min_memory);
+        let overcommitted = (wanted > usable).then(|| wanted.scaled(1000, usable.0));
+        let crowded = part.compute.is_some_and(|cap| room.capped_percent + u32::from(cap.0) > 100);
+        let free = (usable - taken).0;
+        let fit = match (part.memory, rules.strategy) {
+            (Some(_), Strategy::Binpack) => (free, 0),
+            (Some(_), Strategy::Spread) => (u64::MAX - free, room.slices as u64),
+            // It reserves nothing, so packing would put every such slice on one card.
+            (None, _) => (room.slices as u64, u64::MAX - free),
+        };
+        (overcommitted, crowded, fit, room.card.nvml_index)
+    }
+
+    fn no_room(&self, choice: &Choice, parts: &[GpuSlice]) -> Error {
+        let for_a_context = || format!("the {} of a CUDA context", self.terms.placement.min_memory);
+        let mut sizes: Vec<String> =
+            parts.iter().map(|part| part.memory.map_or_else(for_a_context, |size| size.to_string())).collect();
+        sizes.dedup();
+        let sizes = sizes.join(" and ");
+        let rooms = self.rooms.iter().filter(|room| choice.cards.contains(&room.card) && room.card.unusable.is_none());
+        let rooms = rooms.map(Capacity::describe).collect::<Vec<_>>().join(", ");
+        let subject = if choice.count == 1 { "no GPU has".into() } else { format!("no {} GPUs have", choice.count) };
+        Error::no_room(format!("{subject} {sizes} free ({rooms})"))
+    }
+}

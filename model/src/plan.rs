@@ -1,0 +1,286 @@
+//! The records that admitting one container would write.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::application::{Application, Grant, Owner, SliceRequest};
+use crate::cards::Inventory;
+use crate::placement::Placement;
+use crate::pod::Pod;
+use crate::request::{DEFAULT_WEIGHT, Memory, PerGpu, Request};
+use crate::slice::{self, GpuSlice, Member, OwnLimits, Slice, lesser};
+use crate::terms::Terms;
+use crate::units::{Bytes, Uuid};
+use crate::{Error, ErrorKind, Result};
+
+/// What is on the cards, and who waits for them.
+#[derive(Clone, Copy)]
+pub struct Occupancy<'a> {
+    pub inventory: &'a Inventory,
+    pub unmanaged_bytes: &'a BTreeMap<Uuid, Bytes>,
+    pub slices: &'a [Slice],
+    pub awaited: &'a BTreeSet<Uuid>,
+}
+
+/// What new records need from the host.
+#[derive(Clone, Copy)]
+pub struct Issuer {
+    /// Seconds since 1970.
+    pub created_at: u64,
+    pub new_key: fn() -> String,
+}
+
+#[derive(Default)]
+pub struct Proposal {
+    /// New or changed.
+    pub slices: Vec<Slice>,
+    reserves_memory: bool,
+    had_choice: bool,
+    /// One of its cards would have both a reservation and a slice with no `memory`, whose limit rests on the device cache.
+    sets_a_limit: bool,
+}
+
+impl Proposal {
+    /// Whether it rests on what the cards hold now.
+    pub fn needs_new_figures(&self) -> bool {
+        self.reserves_memory || self.sets_a_limit
+    }
+
+    /// Whether a new device cache could only refuse it, and change nothing else.
+    pub fn can_be_provisional(&self) -> bool {
+        !self.had_choice && !self.sets_a_limit
+    }
+}
+
+pub fn propose(terms: &Terms, application: &Application, now: Occupancy, issuer: Issuer) -> Result<Proposal> {
+    let (no_bytes, no_queue) = Default::default();
+    let empty = Occupancy { unmanaged_bytes: &no_bytes, slices: &[], awaited: &no_queue, ..now };
+    let on = |occupancy| propose_on(terms, application, occupancy, issuer);
+    on(now).map_err(|error| {
+        // Each of a pod's slices may fit, and all of them never. Then no wait would help.
+        let is_no_room = |error: &Error| error.kind == ErrorKind::NoRoom;
+        let never = is_no_room(&error).then(|| on(empty).err()).flatten().filter(is_no_room);
+        let Some(Error { cause, .. }) = never else { return error };
+        Error::refused(format!(
+            "the pod's slices do not fit together even on an empty host: beside the others, {cause}"
+        ))
+        .with_cure("ask for less")
+    })
+}
+
+fn propose_on(terms: &Terms, application: &Application, occupancy: Occupancy, issuer: Issuer) -> Result<Proposal> {
+    let Occupancy { inventory, unmanaged_bytes, slices, awaited } = occupancy;
+    let mut proposal = Proposal::default();
+    for wanted in &application.requests {
+        let existing = slice_to_join(wanted, slices)?;
+        let others =
+            slices.iter().filter(|other| existing.is_none_or(|own| own.key != other.key)).chain(&proposal.slices);
+        let placement = Placement::new(terms, inventory, unmanaged_bytes, others).with_queue(awaited);
+        let mut slice = match existing {
+            Some(slice) if stays(slice, wanted, inventory)? => slice.clone(),
+            _ => {
+                let request = match existing {
+                    // It moves to other cards with the limits that it has.
+                    Some(slice) => {
+                        Request { count: wanted.request.count.map(|_| slice.gpus.len()), ..slice.as_request() }
+                    }
+                    None => tightened(wanted, &placement)?,
+                };
+                let choice = placement.choice(&request, wanted.grant.devices())?;
+                let gpus = placement.place(&request, &choice)?;
+                proposal.had_choice |= choice.count < choice.cards.len();
+                proposal.reserves_memory |= gpus.iter().any(|gpu| gpu.memory.is_some());
+                for gpu in &gpus {
+                    let room = placement.room(gpu.uuid)?;
+                    proposal.sets_a_limit |=
+                        if gpu.memory.is_some() { room.unreserved_slices > 0 } else { room.reserved.0 > 0 };
+                }
+                match existing {
+                    Some(slice) => Slice { gpus, capacities: Vec::new(), ledger: None, ..slice.clone() },
+                    None => new_slice(application, wanted, &request, gpus, issuer),
+                }
+            }
+        };
+        slice.settings.get_or_insert_with(|| terms.settings.clone());
+        check_nothing_is_left_open(application, wanted, &slice, inventory)?;
+        slice.members.push(member((issuer.new_key)(), application, wanted, &slice, inventory)?);
+        proposal.slices.push(slice);
+    }
+    Ok(proposal)
+}
+
+/// The cards that could take any of the container's slices, were they empty.
+pub fn usable_cards(terms: &Terms, application: &Application, inventory: &Inventory) -> Vec<Uuid> {
+    let placement = Placement::new(terms, inventory, &BTreeMap::new(), []);
+    let mut cards = Vec::new();
+    for wanted in &application.requests {
+        let Ok(choice) = placement.choice(&wanted.request, wanted.grant.devices()) else { continue };
+        let fits = |card| (0..choice.count).any(|position| placement.part(&wanted.request, position, card).is_ok());
+        cards.extend(choice.cards.iter().filter(|card| fits(card)).map(|card| card.uuid));
+    }
+    cards
+}
+
+/// The slice with the request's key, or the one that its pod has for it. Annotations that were edited since do not count.
+fn slice_to_join<'a>(wanted: &SliceRequest, slices: &'a [Slice]) -> Result<Option<&'a Slice>> {
+    if let Some(key) = &wanted.joins {
+        let ended = || Error::refused("the slice that the container was to join has ended").with_cure("start it again");
+        return slices.iter().find(|slice| slice.key == *key).ok_or_else(ended).map(Some);
+    }
+    let Some(pod) = &wanted.pod else { return Ok(None) };
+    let of_pod = |slice: &&Slice| slice.pod.as_ref().is_some_and(|theirs| theirs.sandbox_id == pod.sandbox_id);
+    let pods: Vec<&Slice> = slices.iter().filter(|slice| slice.owned_by_sandbox).filter(of_pod).collect();
+    let own = pods.iter().find(|slice| slice.pod.as_ref().is_some_and(|theirs| theirs.container == pod.container));
+    if own.is_none() && pods.iter().any(|slice| slice.members.iter().any(|member| member.is_sandbox)) {
+        return Err(Error::refused("the pod did not ask for this slice when it was created")
+            .with_cure("put the annotation on a new pod"));
+    }
+    Ok(own.copied())
+}
+
+/// A sandbox is placed before the device plugin's choice is known. This says whether the slice is where it should be.
+fn stays(slice: &Slice, wanted: &SliceRequest, inventory: &Inventory) -> Result<bool> {
+    let Some(granted) = wanted.grant.devices().filter(|_| wanted.request.devices.is_none()) else { return Ok(true) };
+    let granted = inventory.select(granted)?;
+    let in_common = granted.iter().filter(|card| slice.on(card.uuid).is_some()).count();
+    let (ours, theirs) = (slice.gpus.len(), granted.len());
+    if in_common == theirs || (in_common == ours && wanted.request.count.is_some()) {
+        return Ok(true);
+    }
+    if matches!(wanted.grant, Grant::Claimed(_)) && theirs > ours {
+        return Err(Error::refused(format!(
+            "NVIDIA_VISIBLE_DEVICES names {theirs} GPUs, and the pod's slice has {ours}"
+        ))
+        .with_cure(format!("a variable cannot add one, so annotate the pod with gpuslice.dev/count={theirs}")));
+    }
+    if slice.tenants().next().is_some() {
+        return Err(Error::refused(format!(
+            "the pod's slice is in use ({}), and this container was given another GPU",
+            slice.summary()
+        ))
+        .with_cure("give it a slice of its own, with gpuslice.dev/memory.CONTAINER"));
+    }
+    Ok(false)
+}
+
+/// A slice that only one container has need not reserve more than that container lets itself use.
+fn tightened(wanted: &SliceRequest, placement: &Placement) -> Result<Request> {
+    let mut request = wanted.request.clone();
+    if wanted.pod.is_some() || wanted.tighter.is_empty() {
+        return Ok(request);
+    }
+    request.cap_only_when_shared &= wanted.tighter.iter().all(|own| own.compute.is_none() || own.cap_only_when_shared);
+    let choice = placement.choice(&request, wanted.grant.devices())?;
+    if choice.ordered {
+        let limits = choice.cards.iter().enumerate().map(|(position, card)| {
+            let asked = request.memory_at(position).and_then(|memory| memory.on(card.memory));
+            Some(lesser(asked, own_memory(wanted, position, card.memory)).map_or(Memory::Unlimited, Memory::Size))
+        });
+        request.memory = Some(PerGpu { listed: limits.collect(), rest: None });
+        request.memory_as_written = None;
+    }
+    Ok(request)
+}
+
+fn own_memory(wanted: &SliceRequest, position: usize, total: Bytes) -> Option<Bytes> {
+    wanted.tighter.iter().filter_map(|own| own.memory_at(position)?.on(total)).min()
+}
+
+fn new_slice(
+    application: &Application,
+    wanted: &SliceRequest,
+    request: &Request,
+    gpus: Vec<GpuSlice>,
+    issuer: Issuer,
+) -> Slice {
+    let id = match &wanted.pod {
+        Some(Pod { sandbox_id, container: Some(name), .. }) => format!("{sandbox_id}.{name}"),
+        Some(pod) => pod.sandbox_id.clone(),
+        None => application.container.id.clone(),
+    };
+    Slice {
+        version: slice::VERSION,
+        key: (issuer.new_key)(),
+        id,
+        pod: wanted.pod.clone().or_else(|| application.pod.clone()),
+        owned_by_sandbox: wanted.pod.is_some(),
+        created_at: issuer.created_at,
+        arrived: application.arrived,
+        provisional: false,
+        gpus,
+        earlier_memory: Vec::new(),
+        shrunk: None,
+        capacities: Vec::new(),
+        settings: None,
+        cap_only_when_shared: request.cap_only_when_shared,
+        weight: request.weight.unwrap_or(DEFAULT_WEIGHT),
+        priority: request.priority.unwrap_or_default(),
+        members: Vec::new(),
+        ledger: None,
+    }
+}
+
+/// The shim takes away the cards that the slice lacks, and adds those that it has. The hook alone can do neither.
+fn check_nothing_is_left_open(
+    application: &Application,
+    wanted: &SliceRequest,
+    slice: &Slice,
+    cards: &Inventory,
+) -> Result<()> {
+    if application.can_change_gpus {
+        return Ok(());
+    }
+    let Some(granted) = wanted.grant.devices() else { return Ok(()) };
+    let granted = cards.select(granted)?;
+    let lacking = slice.gpus.iter().find(|gpu| granted.iter().all(|card| card.uuid != gpu.uuid));
+    if let Some(gpu) = lacking.filter(|_| !slice.owned_by_sandbox) {
+        return Err(Error::refused(format!(
+            "the request names GPU {}, which the container lacks, and the hook alone cannot add it",
+            gpu.nvml_index
+        ))
+        .with_cure("drop devices, or use gpuslice-runtime"));
+    }
+    match granted.iter().find(|card| slice.on(card.uuid).is_none()) {
+        Some(card) => Err(Error::refused(format!(
+            "the container has GPU {}, which the request leaves out, and the hook alone cannot take it away",
+            card.nvml_index
+        ))
+        .with_cure("drop devices and count, or use gpuslice-runtime")),
+        None => Ok(()),
+    }
+}
+
+fn member(
+    key: String,
+    application: &Application,
+    wanted: &SliceRequest,
+    slice: &Slice,
+    inventory: &Inventory,
+) -> Result<Member> {
+    let own_limits = |(position, gpu): (usize, &GpuSlice)| {
+        let compute = wanted.tighter.iter().filter_map(|own| own.compute_at(position)).min();
+        Ok((own_memory(wanted, position, inventory.card(gpu.uuid)?.memory), compute))
+    };
+    let mut gpus: Vec<_> = slice.gpus.iter().enumerate().map(own_limits).collect::<Result<_>>()?;
+    if !slice.owned_by_sandbox {
+        // Where the variables are the request itself, they must not hold the slice below a later update.
+        for ((memory, compute), gpu) in gpus.iter_mut().zip(&slice.gpus) {
+            memory.take_if(|own| gpu.memory.is_some_and(|limit| limit <= *own));
+            compute.take_if(|own| gpu.compute.is_some_and(|limit| limit <= *own));
+        }
+    }
+    Ok(Member {
+        key,
+        container: application.container.clone(),
+        name: application.pod.as_ref().and_then(|pod| pod.container.clone()),
+        is_sandbox: application.owner == Owner::Sandbox,
+        holder: application.holder.clone(),
+        own_limits: OwnLimits {
+            gpus,
+            weight: wanted.tighter.iter().filter_map(|own| own.weight).filter(|&own| own < slice.weight).min(),
+            priority: wanted.tighter.iter().filter_map(|own| own.priority).filter(|&own| own < slice.priority).min(),
+        },
+        log_level: application.log_level,
+        log_file: application.log_file.clone(),
+        attached: None,
+    })
+}

@@ -1,0 +1,149 @@
+//! What was asked for, before it meets the host's cards.
+
+mod keys;
+pub mod slips;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use keys::variable_of;
+
+use crate::units::Percent;
+use crate::{Error, Result};
+
+pub use keys::{ANNOTATION_PREFIX, DEFAULT_WEIGHT, KEYS, LONGEST_NAME, LONGEST_VALUE, MAX_NAMED, Names, bad_value};
+pub use value::{Device, Devices, Memory, PerGpu, Priority, decimal, size, whole};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Request {
+    pub memory: Option<PerGpu<Memory>>,
+    /// The text that `memory` was read from, for a refusal that only the cards can bring.
+    pub memory_as_written: Option<String>,
+    pub compute: Option<PerGpu<Percent>>,
+    /// The cap applies only while the card has another slice, which is what HAMi means by one.
+    pub cap_only_when_shared: bool,
+    pub weight: Option<u32>,
+    pub priority: Option<Priority>,
+    pub devices: Option<Devices>,
+    pub count: Option<usize>,
+    pub wait: Option<Duration>,
+}
+
+impl Request {
+    /// Sets one key. `name` is how the user spelt it, for the message.
+    pub fn set(&mut self, key: &str, name: &str, text: &str) -> Result<()> {
+        let parsed = match key {
+            _ if text.len() > LONGEST_VALUE => Err(format!("a value has at most {LONGEST_VALUE} bytes")),
+            "memory" => PerGpu::parse(text, str::parse).map(|memory| {
+                self.memory = Some(memory);
+                self.memory_as_written = Some(text.trim().into());
+            }),
+            "compute" => PerGpu::parse(text, value::compute).map(|compute| self.compute = Some(compute)),
+            "weight" => value::weight(text).map(|weight| self.weight = Some(weight)),
+            "priority" => text.parse().map(|priority| self.priority = Some(priority)),
+            "devices" => text.parse().map(|devices| self.devices = Some(devices)),
+            "count" => value::count(text).map(|count| self.count = Some(count)),
+            "wait" => value::duration(text).map(|wait| self.wait = Some(wait)),
+            _ => {
+                let nearest = slips::nearest_key(key).map(|key| format!(", and the nearest is {key}"));
+                Err(format!("there is no such key{}; the keys are {}", nearest.unwrap_or_default(), KEYS.join(", ")))
+            }
+        };
+        parsed.map_err(|why| bad_value(name, text, &why))
+    }
+
+    /// Reads the `GPUSLICE_KEY` variables, but for the keys that `stronger` has: those are never looked at.
+    pub fn from_variables(variables: &Names, stronger: &Names) -> Result<Self> {
+        let mut request = Self::default();
+        for key in KEYS.into_iter().filter(|key| !stronger.contains_key(&format!("{ANNOTATION_PREFIX}{key}"))) {
+            let name = variable_of(key);
+            if let Some(text) = variables.get(&name) {
+                request.set(key, &name, text)?;
+            }
+        }
+        Ok(request)
+    }
+
+    /// Reads the `gpuslice.dev/KEY` annotations, and by container name the `gpuslice.dev/KEY.CONTAINER` ones.
+    pub fn from_annotations(annotations: &Names) -> Result<(Self, BTreeMap<String, Self>)> {
+        let mut common = Self::default();
+        let mut named = BTreeMap::<String, Self>::new();
+        for (name, text) in annotations {
+            let Some(key) = name.strip_prefix(ANNOTATION_PREFIX) else { continue };
+            match key.split_once('.') {
+                Some((_, "")) => return Err(bad_value(name, text, "write a container's name after the dot")),
+                Some((key, container)) => named.entry(container.into()).or_default().set(key, name, text)?,
+                None => common.set(key, name, text)?,
+            }
+            if named.len() > MAX_NAMED {
+                let cure = format!("at most {MAX_NAMED} containers of a pod have a slice of their own; let some share");
+                return Err(bad_value(name, text, &cure));
+            }
+        }
+        Ok((common, named))
+    }
+
+    /// Whether these variables ask for a slice, in values that can be read or not.
+    pub fn is_in(variables: &Names) -> bool {
+        KEYS.into_iter().any(|key| key != "wait" && variables.contains_key(&variable_of(key)))
+    }
+
+    /// Whether these annotations ask for a slice, in keys and values that can be read or not.
+    pub fn is_annotated(annotations: &Names) -> bool {
+        annotations.keys().filter_map(|name| name.strip_prefix(ANNOTATION_PREFIX)).any(|key| key != "wait")
+    }
+
+    /// Whether this asks for a slice. `wait` alone does not.
+    pub fn asks(&self) -> bool {
+        self.claims_a_gpu() || self.weight.is_some() || self.priority.is_some()
+    }
+
+    /// Whether this says how much of which GPUs, and not only how to treat them.
+    pub fn claims_a_gpu(&self) -> bool {
+        self.memory.is_some() || self.compute.is_some() || self.devices.is_some() || self.count.is_some()
+    }
+
+    /// Takes the keys that are absent here from `weaker`.
+    pub fn or(self, weaker: &Self) -> Self {
+        // `devices` and `count` answer one question, so they come from one source.
+        let cards = if self.devices.is_some() || self.count.is_some() { &self } else { weaker };
+        let (devices, count) = (cards.devices.clone(), cards.count);
+        Self {
+            cap_only_when_shared: if self.compute.is_some() { &self } else { weaker }.cap_only_when_shared,
+            memory_as_written: if self.memory.is_some() { &self } else { weaker }.memory_as_written.clone(),
+            memory: self.memory.or_else(|| weaker.memory.clone()),
+            compute: self.compute.or_else(|| weaker.compute.clone()),
+            weight: self.weight.or(weaker.weight),
+            priority: self.priority.or(weaker.priority),
+            wait: self.wait.or(weaker.wait),
+            devices,
+            count,
+        }
+    }
+
+    /// The memory limit asked for on the GPU at this position in the slice.
+    pub fn memory_at(&self, position: usize) -> Option<Memory> {
+        self.memory.as_ref()?.get(position)
+    }
+
+    /// The cap asked for on the GPU at this position in the slice.
+    pub fn compute_at(&self, position: usize) -> Option<Percent> {
+        self.compute.as_ref()?.get(position).filter(|cap| cap.0 < 100)
+    }
+
+    /// Refuses per-GPU lists that do not match the number of GPUs, which would leave one open.
+    pub fn check_lists(&self, gpus: usize) -> Result<()> {
+        let memory = self.memory.as_ref().filter(|list| !list.covers(gpus)).map(|list| list.listed.iter().flatten());
+        let compute = self.compute.as_ref().filter(|list| !list.covers(gpus)).map(|list| list.listed.iter().flatten());
+        let (key, given) = match (memory, compute) {
+            (Some(values), _) => ("memory", values.count()),
+            (_, Some(values)) => ("compute", values.count()),
+            _ => return Ok(()),
+        };
+        Err(Error::refused(format!("{key} is given for {given} GPU(s), and the slice has {gpus}"))
+            .with_cure("give one value for all, or one for each with a matching count or devices"))
+    }
+}

@@ -1,0 +1,248 @@
+//! What was granted: the record of one slice.
+
+use std::path::PathBuf;
+
+use gpuslice_region::MAX_GPUS;
+use serde::{Deserialize, Serialize};
+
+use crate::level::Level;
+use crate::moment::Moment;
+use crate::pod::Pod;
+use crate::process::{Cgroup, Process};
+use crate::request::{Memory, PerGpu, Priority, Request};
+use crate::settings::Settings;
+use crate::units::{Bytes, CudaOrdinal, NvmlIndex, Percent, Uuid};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub version: u32,
+    /// Random, and the name of the slice's folder. IDs are users' text, and unique only within one runtime's root.
+    pub key: String,
+    /// The container's ID; for a pod's slice the sandbox's, with `.CONTAINER` if it is one container's own.
+    pub id: String,
+    pub pod: Option<Pod>,
+    /// It comes from the pod's annotations, and outlasts each of its containers.
+    pub owned_by_sandbox: bool,
+    /// Seconds since 1970.
+    pub created_at: u64,
+    /// When the request arrived. Slices are listed in this order.
+    pub arrived: Moment,
+    /// It was placed on an old figure for the memory outside slices, and the hook must check a new one.
+    pub provisional: bool,
+    /// The ledger counts by position in this list.
+    pub gpus: Vec<GpuSlice>,
+    /// By position, the highest memory limit that an update has replaced. The slice may still hold that much.
+    #[serde(default)]
+    pub earlier_memory: Vec<Bytes>,
+    /// When an update last lowered a memory limit. An older device cache lacks what the slice holds above the new one.
+    #[serde(default)]
+    pub shrunk: Option<Moment>,
+    /// By position, what the limit follows from where there is no `memory`. The first release recorded none.
+    #[serde(default)]
+    pub capacities: Vec<CardFigures>,
+    /// The first release recorded none: the store recovers them from its policy files.
+    #[serde(default)]
+    pub settings: Option<Settings>,
+    pub cap_only_when_shared: bool,
+    pub weight: u32,
+    pub priority: Priority,
+    /// The slice lasts while any of these does.
+    pub members: Vec<Member>,
+    /// Its ledger, once a container has needed one.
+    pub ledger: Option<FileId>,
+}
+
+/// A file's device and inode.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileId(pub u64, pub u64);
+
+/// A slice's part of one card.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuSlice {
+    pub uuid: Uuid,
+    pub nvml_index: NvmlIndex,
+    /// What is reserved, which is also the limit. With none, see [`crate::unreserved`].
+    pub memory: Option<Bytes>,
+    pub compute: Option<Percent>,
+}
+
+/// What a slice's record keeps of one of its cards, so that its limit follows from the records alone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardFigures {
+    /// The most that one slice may have, by the config that this one was admitted under.
+    pub usable: Bytes,
+    /// The most that all may reserve, by that config.
+    pub reservable: Bytes,
+    /// What was last seen in use beyond the reservations, and in no ledger of a slice with no `memory`.
+    pub unaccounted: Bytes,
+}
+
+/// Names one container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    /// The runtime's `--root`, empty for its default. A hook with no shim is not told.
+    pub root: Option<PathBuf>,
+    pub bundle: PathBuf,
+}
+
+/// A container that uses a slice, or a pod's sandbox that keeps it reserved.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Random, and part of the name of the container's policy file.
+    pub key: String,
+    pub container: Container,
+    /// Its name in its pod.
+    pub name: Option<String>,
+    pub is_sandbox: bool,
+    /// The runtime while it creates the container, and then the container's first process.
+    pub holder: Process,
+    pub own_limits: OwnLimits,
+    pub log_level: Option<Level>,
+    pub log_file: Option<String>,
+    /// What the hook found; there is none before it has run.
+    pub attached: Option<Attachment>,
+}
+
+/// Limits by which one container of a pod holds itself below the pod's slice.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnLimits {
+    /// By the GPU's position in the slice.
+    pub gpus: Vec<(Option<Bytes>, Option<Percent>)>,
+    pub weight: Option<u32>,
+    pub priority: Option<Priority>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub cgroup: Option<Cgroup>,
+    pub pid_namespace: u64,
+    /// How many PID namespaces the container's lies below the host's.
+    pub pid_depth: usize,
+    /// Where the container sees the limiter, the policy and the ledger.
+    pub folder: PathBuf,
+    /// By the GPU's position in the slice; `None` where `CUDA_VISIBLE_DEVICES` hides it.
+    pub ordinals: Vec<Option<CudaOrdinal>>,
+    /// What the container's limiter can do. It keeps that limiter through upgrades. The first release's has none.
+    #[serde(default)]
+    pub limiter_features: Vec<String>,
+    /// Why the container's program will not load the limiter.
+    pub unloadable: Option<String>,
+}
+
+impl Container {
+    pub fn is(&self, other: &Self) -> bool {
+        let same_place = match (&self.root, &other.root) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => self.bundle == other.bundle,
+        };
+        self.id == other.id && same_place
+    }
+}
+
+impl Slice {
+    /// Whether a record that could be parsed is also one that could have been written.
+    pub fn is_sound(&self) -> bool {
+        let is_cap = |cap: Percent| (1..=100).contains(&cap.0);
+        let own_caps = self.members.iter().flat_map(|member| &member.own_limits.gpus).filter_map(|&(_, cap)| cap);
+        self.version == VERSION
+            && (1..=MAX_GPUS).contains(&self.gpus.len())
+            && self.gpus.iter().filter_map(|gpu| gpu.compute).chain(own_caps).all(is_cap)
+            && self.weight > 0
+    }
+
+    /// The containers that use the slice, which a sandbox does not.
+    pub fn tenants(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| !member.is_sandbox)
+    }
+
+    pub fn on(&self, card: Uuid) -> Option<&GpuSlice> {
+        self.gpus.iter().find(|gpu| gpu.uuid == card)
+    }
+
+    /// The limits that hold in one of its containers, on the GPU at this position.
+    pub fn limits_of(&self, member: &Member, position: usize) -> (Option<Bytes>, Option<Percent>) {
+        let (memory, compute) = member.own_limits.gpus.get(position).copied().unwrap_or_default();
+        (lesser(self.gpus[position].memory, memory), lesser(self.gpus[position].compute, compute))
+    }
+
+    /// The highest memory limit that it can have had on the GPU at this position. It may still hold that much.
+    pub fn highest_memory(&self, position: usize) -> Bytes {
+        let unreserved = || Some(self.capacities.get(position)?.usable);
+        let earlier = self.earlier_memory.get(position).copied();
+        self.gpus[position].memory.or_else(unreserved).max(earlier).unwrap_or_default()
+    }
+
+    /// The request for the limits that it has, on any cards.
+    pub fn as_request(&self) -> Request {
+        fn per_gpu<T: Copy + PartialEq>(values: Vec<T>) -> Option<PerGpu<T>> {
+            let alike = values.iter().all(|value| Some(value) == values.first());
+            let listed = PerGpu { listed: values.iter().copied().map(Some).collect(), rest: None };
+            if alike { values.first().copied().map(PerGpu::all) } else { Some(listed) }
+        }
+        Request {
+            memory: per_gpu(self.gpus.iter().map(|gpu| gpu.memory.map_or(Memory::Unlimited, Memory::Size)).collect()),
+            compute: per_gpu(self.gpus.iter().map(|gpu| gpu.compute.unwrap_or(Percent(100))).collect()),
+            cap_only_when_shared: self.cap_only_when_shared,
+            weight: Some(self.weight),
+            priority: Some(self.priority),
+            ..Request::default()
+        }
+    }
+
+    /// `4 GiB and 25% on GPU 0`, for logs and events.
+    pub fn summary(&self) -> String {
+        let describe = |gpu: &GpuSlice| {
+            let memory = gpu.memory.map_or("no memory limit".into(), |memory| memory.to_string());
+            let compute = gpu.compute.map(|cap| format!(" and {cap}%")).unwrap_or_default();
+            format!("{memory}{compute} on GPU {}", gpu.nvml_index)
+        };
+        self.gpus.iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// `memory 2 GiB -> 4 GiB on GPU 0, weight 100 -> 200`
+    pub fn changes_since(&self, before: &Self) -> Option<String> {
+        let memory = |gpu: &GpuSlice| gpu.memory.map_or("no limit".into(), |memory| memory.to_string());
+        let compute = |gpu: &GpuSlice| gpu.compute.map_or("no cap".into(), |cap| format!("{cap}%"));
+        let mut changes = Vec::new();
+        for (old, new) in before.gpus.iter().zip(&self.gpus) {
+            if old.memory != new.memory {
+                changes.push(format!("memory {} -> {} on GPU {}", memory(old), memory(new), new.nvml_index));
+            }
+            if old.compute != new.compute {
+                changes.push(format!("compute {} -> {} on GPU {}", compute(old), compute(new), new.nvml_index));
+            }
+        }
+        if before.cap_only_when_shared && !self.cap_only_when_shared {
+            changes.push("the cap now holds on an unshared card too".into());
+        }
+        if before.weight != self.weight {
+            changes.push(format!("weight {} -> {}", before.weight, self.weight));
+        }
+        if before.priority != self.priority {
+            changes.push(format!("priority {} -> {}", before.priority, self.priority));
+        }
+        (!changes.is_empty()).then(|| changes.join(", "))
+    }
+}
+
+/// The time from which a device cache must be, to show what these slices hold beyond their limits.
+pub fn last_shrink(slices: &[Slice], now: Moment) -> Moment {
+    // A time that is still to come is from another time namespace, and no device cache could be newer.
+    slices.iter().filter_map(|slice| slice.shrunk).filter(|&shrunk| shrunk <= now).max().unwrap_or(Moment::ZERO)
+}
+
+/// The tighter of two limits, where `None` is no limit.
+pub fn lesser<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).min()
+}
+
+/// What people call a slice: its pod's path, or its ID, cut short if an engine generated it.
+pub fn display_name(id: &str, pod: Option<&Pod>) -> String {
+    const LONG_ID: usize = 64;
+    const SHORT_ID: usize = 12;
+    let is_generated = id.len() == LONG_ID && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    pod.map_or_else(|| if is_generated { &id[..SHORT_ID] } else { id }.into(), Pod::path)
+}

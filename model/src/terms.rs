@@ -1,0 +1,22 @@
+//! What a host's config says of every request.
+
+use crate::request::Request;
+use crate::rules::Rules;
+use crate::settings::Settings;
+
+#[derive(Debug, Clone, Default)]
+pub struct Terms {
+    pub placement: Rules,
+    /// Fills in the keys that a request leaves out.
+    pub default_request: Request,
+    pub max_request: Request,
+    /// What a new slice keeps.
+    pub settings: Settings,
+}
+
+impl Terms {
+    /// Whether a container that is granted a GPU needs a slice even if it asks for none.
+    pub fn bind_every_gpu(&self) -> bool {
+        self.default_request.asks() || self.max_request.asks()
+    }
+}

@@ -1,0 +1,53 @@
+//! Text that users wrote, made safe to show.
+
+/// The most characters of a user's value that a message repeats.
+const LONGEST_QUOTE: usize = 80;
+
+/// Escapes what a terminal would act on: control characters, and those that reorder text.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// A user's value as a message repeats it: escaped, and cut short if it is long.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_QUOTE) {
+        Some((end, _)) => format!("{}...", printable(&text[..end])),
+        None => printable(text),
+    }
+}
+
+/// What a line that cannot be parsed has picked up from a web page or a word processor. Parsers do not name these.
+pub fn pasting_fault(line: &str) -> Option<&'static str> {
+    if line.trim_start().starts_with("```") {
+        Some("the line is a Markdown fence: delete it")
+    } else if line.contains(|character: char| character.is_whitespace() && !character.is_ascii()) {
+        Some("the line has a no-break or other special space: type a plain one")
+    } else if line.contains(['‘', '’', '“', '”']) {
+        Some("the line has curly quotes: type straight ones")
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_newlines_stay_text() {
+        assert_eq!(printable("a\x1b[2J\né"), "a\\u{1b}[2J\\né");
+    }
+
+    #[test]
+    fn a_long_value_is_cut_between_characters() {
+        assert_eq!(excerpt(&"é".repeat(200)), format!("{}...", "é".repeat(80)));
+    }
+}
