@@ -43,6 +43,8 @@ def product_text():
     rust = (file for file in ROOT.glob("*/src/**/*.rs") if file.stem not in ("tests", "testing"))
     code = "".join(file.read_text().partition("#[cfg(test)]\nmod tests {")[0] for file in rust)
     code = re.sub(r"^ *//.*|\\\n *", "", code, flags=re.MULTILINE)
+    # An error is printed as `cause; cure`.
+    code = re.sub(r'"[^"\n]*\s*\.with_cure\(\s*(?:format!\(\s*)?"', "; ", code)
     return code + "".join(file.read_text() for file in ROOT.glob("configs/helm/gpuslice/templates/*"))
 
 
