@@ -2,9 +2,11 @@
 //!
 //! It runs as `createRuntime` or `prestart`, and again as `poststop`. It takes all that it mounts from the host, runs
 //! nothing from the image, and reads neither the container's environment as its own nor its working directory.
+//! Start reading at `create.rs`.
 
 #![forbid(unsafe_code)]
 
+mod create;
 mod driver;
 mod inject;
 mod limiter;
@@ -16,19 +18,17 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use gpuslice_bundle::{Role, Spec, Via, pod};
-use gpuslice_host::admission::{self, Attached};
+use create::create;
+use gpuslice_bundle::pod;
 use gpuslice_host::config::Config;
-use gpuslice_host::devices::{self, DeviceCache};
 use gpuslice_host::events::Event;
 use gpuslice_host::runtime::ROOT_ARGUMENT;
 use gpuslice_host::store::Store;
-use gpuslice_host::{cgroup, clock, daemon, logger, process};
-use gpuslice_model::cards::Inventory;
-use gpuslice_model::slice::{Attachment, Container, Slice};
+use gpuslice_host::{admission, devices, logger};
+use gpuslice_model::slice::Container;
 use gpuslice_model::text::printable;
 use gpuslice_model::units::HostPid;
-use gpuslice_model::{Context, Error, Result, ordinals};
+use gpuslice_model::{Context, Error, Result};
 use oci_spec::runtime::{ContainerState, State};
 
 /// The whole of the `gpuslice-hook` executable.
@@ -75,65 +75,4 @@ fn run(root: Option<PathBuf>) -> Result<()> {
         }),
         (_, None) => Err(Error::host("the container's state has no pid").with_cure("run the hook at createRuntime")),
     }
-}
-
-fn create(config: &Config, fault: Option<Error>, container: &Container, pid: HostPid) -> Result<()> {
-    let spec = Spec::from_json(&gpuslice_bundle::read(&container.bundle)?)?;
-    let role = || Role::read(&spec, Via::HookAlone, &config.terms(), || Store::new(&config.state_dir).slices());
-    let after_shim = container.root.is_some();
-    let own_role = (!after_shim).then(role);
-    if own_role == Some(Ok(Role::NoGpu)) {
-        return Ok(());
-    }
-    if let Some(error) = fault.or(own_role.and_then(Result::err)) {
-        return Err(error);
-    }
-
-    let init = process::find(pid)?;
-    let attach = |inventory: &Inventory| {
-        admission::attach(Store::new(&config.state_dir), container, &init, |slice| {
-            attachment(pid, &spec, slice, inventory)
-        })
-    };
-    // Whoever reserved has checked the device cache against the driver.
-    let attached = match attach(&DeviceCache::known(config.paths())?.inventory)? {
-        Attached::Unreserved => {
-            let role = role()?;
-            let application =
-                gpuslice_bundle::application(container, &spec, &role, Via::HookAlone, init.clone(), clock::now())?;
-            attach(&admission::reserve(config.paths(), &config.terms(), &application)?.inventory)?
-        }
-        attached => attached,
-    };
-    match attached {
-        Attached::Unreserved => Err(Error::host("the container's reservation is gone").with_cure("start it again")),
-        Attached::Done => Ok(()),
-        Attached::Tenant { slice, member, ledger } => {
-            let sources = inject::Sources::gather(config, &slice, &member, ledger)?;
-            let root = container.bundle.join(&spec.root);
-            let unloadable = inject::inject(pid, &root, &spec, sources)?;
-            if let Some(why) = unloadable {
-                log::info!("{}: {why}, so it does not load the limiter", container.id);
-                admission::note_unloadable(Store::new(&config.state_dir), &member, why)?;
-            }
-            admission::confirm(config.paths(), &config.terms(), &slice)?;
-            daemon::ensure(config.paths(), config.guard, &slice)
-        }
-    }
-}
-
-/// What the kernel says of the new container, and how CUDA will number its cards.
-fn attachment(pid: HostPid, spec: &Spec, slice: &Slice, inventory: &Inventory) -> Result<Attachment> {
-    let gone = || Error::host(format!("the container's first process, {pid}, is gone"));
-    let (_, pids) = process::name_and_pids(pid).ok_or_else(gone)?;
-    let cards: Vec<_> = slice.gpus.iter().map(|gpu| gpu.uuid).collect();
-    Ok(Attachment {
-        cgroup: cgroup::of(pid),
-        pid_namespace: process::pid_namespace(pid).ok_or_else(gone)?,
-        pid_depth: pids.len().saturating_sub(1),
-        folder: spec.limiter_folder().into(),
-        ordinals: ordinals::of(&cards, inventory, &spec.variables),
-        limiter_features: gpuslice_region::LIMITER_FEATURES.map(String::from).into(),
-        unloadable: None,
-    })
 }

@@ -9,6 +9,7 @@ pub mod daemon;
 pub mod devices;
 pub mod disk;
 pub mod driver;
+pub mod edits;
 pub mod events;
 mod futex;
 pub mod ld_cache;

@@ -1,4 +1,5 @@
 //! The runc-compatible runtime that adds a GPU slice to a bundle, and hands every call to the next runtime.
+//! Start reading at `create.rs`.
 //!
 //! What the shim and the hook assume of a runtime was read in runc 1.5.0-rc.1, crun 1.29.1 and containerd:
 //!
@@ -17,29 +18,31 @@
 #![forbid(unsafe_code)]
 
 pub mod command_line;
-mod edit;
+mod create;
+mod draft;
 mod gpus;
 mod next;
 mod seccomp;
+mod writer;
 
 use std::ffi::OsString;
 use std::fs::OpenOptions;
 use std::io::Write;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use command_line::{CommandLine, Verb};
-use edit::Edit;
-use gpuslice_bundle::{Role, Spec, Via, pod};
+use create::{Failure, create};
+use gpuslice_bundle::pod;
 use gpuslice_host::config::Config;
 use gpuslice_host::events::Event;
 use gpuslice_host::store::Store;
-use gpuslice_host::{admission, clock, devices, logger, process, runtime};
+use gpuslice_host::{admission, devices, logger};
 use gpuslice_model::slice::Container;
 use gpuslice_model::text::printable;
 use gpuslice_model::{Context, Error, Result};
-use next::Runtimes;
+use next::{Runtimes, exec};
 
 /// The whole of the `gpuslice-runtime` executable.
 pub fn main() -> ExitCode {
@@ -69,7 +72,13 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
         }
         Verb::Create { id, bundle, .. } => {
             let bundle = bundle.canonicalize().context(|| format!("cannot open the bundle {}", bundle.display()))?;
-            create(&config, &runtimes, &container(id, &bundle), arguments)
+            match create(&config, &runtimes, &container(id, &bundle), arguments) {
+                Err(Failure::Refused(why)) => {
+                    Event::refused(id, pod::of_bundle(&bundle).as_ref(), &why.to_string()).record(&config.state_dir);
+                    Err(why)
+                }
+                Err(Failure::NoRuntime(why)) => Err(why),
+            }
         }
         Verb::Delete { id } | Verb::Kill { id, .. } => {
             stop(&config, &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
@@ -78,21 +87,6 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
         Verb::Other if root.is_none() => Err(exec(&runtimes.for_create()?, arguments)),
         Verb::Other => Err(exec(&runtimes.for_any_verb()?, arguments)),
     }
-}
-
-fn create(config: &Config, runtimes: &Runtimes, container: &Container, arguments: &[OsString]) -> Result<ExitCode> {
-    let runtime = runtimes.for_create()?;
-    let via = if runtime::is_toolkit(&runtime) { Via::ShimBeforeToolkit } else { Via::Shim };
-    let reserved = prepare(config, runtimes.fault.as_ref(), container, via).inspect_err(|why| {
-        Event::refused(&container.id, pod::of_bundle(&container.bundle).as_ref(), &why.to_string())
-            .record(&config.state_dir)
-    })?;
-    runtimes.note(&runtime);
-    let error = exec(&runtime, arguments);
-    if reserved {
-        let _ = admission::release(Store::new(&config.state_dir), container);
-    }
-    Err(error)
 }
 
 /// Nothing here may fail or wait because of the config, a lock or the driver.
@@ -121,37 +115,6 @@ fn stop(
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
-}
-
-fn exec(runtime: &Path, arguments: &[OsString]) -> Error {
-    Error::host(format!("cannot run {}: {}", runtime.display(), Command::new(runtime).args(arguments).exec()))
-}
-
-/// Reserves what the bundle asks for and writes it into `config.json`. Says whether it asked for anything.
-fn prepare(config: &Config, fault: Option<&Error>, container: &Container, via: Via) -> Result<bool> {
-    let mut json = gpuslice_bundle::read(&container.bundle)?;
-    let was_edited = edit::undo(&mut json);
-    let spec = Spec::from_json(&json)?;
-    let role = match (Role::read(&spec, via, &config.terms(), || Store::new(&config.state_dir).slices()), fault) {
-        (role, Some(fault)) if role != Ok(Role::NoGpu) => return Err(fault.clone()),
-        (role, _) => role?,
-    };
-    if role == Role::NoGpu {
-        return if was_edited { edit::write(&container.bundle, &json) } else { Ok(()) }.map(|()| false);
-    }
-
-    let hook = runtime::sibling(runtime::HOOK)?;
-    // The runtime that replaces this process keeps its PID, and so holds the reservation until the hook runs.
-    let application = gpuslice_bundle::application(container, &spec, &role, via, process::this()?, clock::now())?;
-    let reservation = admission::reserve(config.paths(), &config.terms(), &application)?;
-    let write = || {
-        let mut edit = Edit::new(json);
-        if let (Role::Tenant(_), [slice]) = (&role, &reservation.slices[..]) {
-            gpus::add(&mut edit, &spec, container, via, slice, &reservation.inventory)?;
-        }
-        edit::write(&container.bundle, &edit.finish(&hook, container, config)?)
-    };
-    write().map(|()| true).inspect_err(|_| drop(admission::release(Store::new(&config.state_dir), container)))
 }
 
 /// Engines lose a runtime's stderr, and show their user the last error in its `--log` file.

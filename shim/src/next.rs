@@ -4,11 +4,12 @@
 //! state folder. So the runtimes that have made containers under a `--root` are listed beside it, in `ROOT.gpuslice`.
 //! There is no list until a config has named a runtime.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{DirBuilder, OpenOptions};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -86,6 +87,11 @@ impl<'a> Runtimes<'a> {
         let list = OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(FLAGS).open(path);
         let _ = list.and_then(|mut list| list.write_all(&lines));
     }
+}
+
+/// Replaces this process with the runtime, or says why it cannot.
+pub fn exec(runtime: &Path, arguments: &[OsString]) -> Error {
+    Error::host(format!("cannot run {}: {}", runtime.display(), Command::new(runtime).args(arguments).exec()))
 }
 
 fn default() -> Option<PathBuf> {

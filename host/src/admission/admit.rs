@@ -58,7 +58,8 @@ pub fn admit(
     let mut proposal = propose(transaction, terms, application, &cache.inventory, &cache.unmanaged_bytes)?;
     let needed = since.max(slice::last_shrink(transaction.slices(), clock::now()));
     if proposal.needs_new_figures() && cache.taken < needed {
-        // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works.
+        // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works:
+        // starting NVML takes about as long as all the rest of a start.
         let alone = application.requests.iter().all(|wanted| wanted.pod.is_none());
         if !proposal.can_be_provisional() || !may_be_provisional || !alone || needed > application.arrived {
             return Ok(Attempt::NeedsFiguresSince(needed));

@@ -14,7 +14,7 @@ use gpuslice_region::mark::{MARKED, UNMARKED};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::edit::Edit;
+use crate::draft::Draft;
 use condition::{Condition, Op};
 
 const PROFILE: &str = "/linux/seccomp";
@@ -28,26 +28,27 @@ const EPERM: u64 = 1;
 /// crun loads the filter in this annotation, and ignores the profile.
 const COMPILED_FILTER: &str = "run.oci.seccomp_bpf_data";
 
-pub fn deny_unmarked(edit: &mut Edit, spec: &Spec) -> Result<()> {
+pub fn deny_unmarked(draft: &mut Draft, spec: &Spec) -> Result<()> {
     if spec.annotations.contains_key(COMPILED_FILTER) {
         return Err(refusal(&format!("it comes compiled, in the annotation {COMPILED_FILTER}"), "give it as JSON"));
     }
-    let names_no_action = edit.get(PROFILE)["defaultAction"].as_str().is_none_or(str::is_empty);
-    if names_no_action && edit.get(RULES).as_array().is_none_or(Vec::is_empty) {
+    let names_no_action = draft.get(PROFILE)["defaultAction"].as_str().is_none_or(str::is_empty);
+    if names_no_action && draft.get(RULES).as_array().is_none_or(Vec::is_empty) {
         // A call of an architecture that is not listed kills its thread. There are no `flags`: runc 1.1 refuses any,
         // and later releases and crun take their absence as SECCOMP_FILTER_FLAG_SPEC_ALLOW.
         let architectures = ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"];
-        edit.set(PROFILE, json!({"defaultAction": "SCMP_ACT_ALLOW", "architectures": architectures, "syscalls": []}))?;
+        let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "architectures": architectures, "syscalls": []});
+        draft.set(PROFILE, profile)?;
     }
-    let Some(rules) = rules_for_ioctl(edit.get(PROFILE))? else { return Ok(()) };
+    let Some(rules) = rules_for_ioctl(draft.get(PROFILE))? else { return Ok(()) };
     // Each stays in its place for its other calls: of two rules with no condition, the first counts.
-    edit.replace(RULES, names_ioctl, |rule| {
+    draft.replace(RULES, names_ioctl, |rule| {
         let others: Vec<&Value> = names(rule).filter(|name| *name != IOCTL).collect();
         let mut rule = rule.clone();
         rule["names"] = json!(others);
         (!others.is_empty()).then_some(rule)
     });
-    rules.iter().try_for_each(|rule| edit.add(RULES, rule.to_json()))
+    rules.iter().try_for_each(|rule| draft.add(RULES, rule.to_json()))
 }
 
 #[derive(Clone, PartialEq)]

@@ -1,11 +1,11 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::edit;
+use crate::{draft, writer};
 
-fn edited(profile: &Value) -> Result<Edit> {
-    let mut edit = Edit::new(json!({"linux": {"seccomp": profile}}));
-    deny_unmarked(&mut edit, &Spec::default()).map(|()| edit)
+fn edited(profile: &Value) -> Result<Draft> {
+    let mut draft = Draft::new(json!({"linux": {"seccomp": profile}}));
+    deny_unmarked(&mut draft, &Spec::default()).map(|()| draft)
 }
 
 fn on_request(action: &str, op: &str, value: u64) -> Value {
@@ -49,9 +49,9 @@ proptest! {
 fn a_rule_keeps_its_place_for_its_other_calls() {
     let allow = json!({"names": ["ioctl", "setns"], "action": "SCMP_ACT_ALLOW", "newer": 1});
     let deny = json!({"names": ["setns"], "action": ERRNO, "errnoRet": 22});
-    let edit = edited(&json!({"defaultAction": ERRNO, "syscalls": [allow, deny]})).unwrap();
+    let draft = edited(&json!({"defaultAction": ERRNO, "syscalls": [allow, deny]})).unwrap();
 
-    let rules = edit.get(RULES).as_array().unwrap();
+    let rules = draft.get(RULES).as_array().unwrap();
     assert_eq!(rules[..2], [json!({"names": ["setns"], "action": "SCMP_ACT_ALLOW", "newer": 1}), deny]);
     assert_eq!(rules.len(), 3);
 }
@@ -68,9 +68,9 @@ fn a_profile_under_which_cuda_cannot_start_gains_nothing() {
 
 #[test]
 fn a_default_that_asks_an_agent_does_not_get_to_pass_the_request() {
-    let edit = edited(&json!({"defaultAction": "SCMP_ACT_NOTIFY"})).unwrap();
-    assert_eq!(edit.get(RULES)[0]["action"], ERRNO);
-    assert_eq!(edit.get(RULES)[0]["args"][0]["value"], UNMARKED);
+    let draft = edited(&json!({"defaultAction": "SCMP_ACT_NOTIFY"})).unwrap();
+    assert_eq!(draft.get(RULES)[0]["action"], ERRNO);
+    assert_eq!(draft.get(RULES)[0]["args"][0]["value"], UNMARKED);
 }
 
 #[test]
@@ -78,11 +78,11 @@ fn undoing_gives_back_the_profile_or_its_absence() {
     let rules = json!([{"names": ["read", "ioctl"], "action": "SCMP_ACT_ALLOW"}, on_request(ERRNO, "SCMP_CMP_EQ", 7)]);
     let profiles = [json!(null), json!({}), json!({"defaultAction": "SCMP_ACT_KILL", "syscalls": rules})];
     for linux in profiles.map(|profile| json!({"seccomp": profile})).into_iter().chain([json!({})]) {
-        let mut edit = Edit::new(json!({"linux": linux}));
-        deny_unmarked(&mut edit, &Spec::default()).unwrap();
-        let mut json = edit::tests::finished(edit);
+        let mut draft = Draft::new(json!({"linux": linux}));
+        deny_unmarked(&mut draft, &Spec::default()).unwrap();
+        let mut json = writer::tests::finished(draft);
         assert_ne!(json["linux"], linux);
-        assert!(edit::undo(&mut json));
+        assert!(draft::undo(&mut json));
         assert_eq!(json["linux"], linux);
     }
 }

@@ -8,21 +8,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use gpuslice_bundle::CONFIG_FILE;
-use gpuslice_host::config::{Config, PATH_VARIABLE};
-use gpuslice_host::runtime::{HOOK, ROOT_ARGUMENT};
-use gpuslice_model::slice::Container;
 use gpuslice_model::{Context, Error, Result};
-use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
-use oci_spec::runtime::HookBuilder;
+use oci_spec::runtime::Hook;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const NOTE: &str = "GPUSLICE_EDITS_V1=";
 /// Linux starts no program with a variable of 128 KiB, and the runtime would only say that its arguments are too long.
 const LONGEST_NOTE: usize = 120 << 10;
-const CREATE_HOOKS: &str = "/hooks/createRuntime";
-const STOP_HOOKS: &str = "/hooks/poststop";
-pub const VARIABLES: &str = "/process/env";
+pub const CREATE_HOOKS: &str = "/hooks/createRuntime";
+const VARIABLES: &str = "/process/env";
 
 /// Each names by its JSON pointer the array, or for `Set` the value, that it changed.
 #[derive(Serialize, Deserialize)]
@@ -33,12 +28,12 @@ enum Step {
     Set(String, Vec<Value>, Value),
 }
 
-pub struct Edit {
+pub struct Draft {
     json: Value,
     steps: Vec<Step>,
 }
 
-impl Edit {
+impl Draft {
     pub fn new(json: Value) -> Self {
         Self { json, steps: Vec::new() }
     }
@@ -92,19 +87,8 @@ impl Edit {
         self.add(VARIABLES, start + value)
     }
 
-    /// Adds the hook, in place of any entry for it from `hooks.d`.
-    pub fn finish(mut self, hook: &Path, container: &Container, config: &Config) -> Result<Value> {
-        for pointer in ["/hooks/prestart", CREATE_HOOKS, STOP_HOOKS] {
-            self.remove(pointer, |entry| entry["path"].as_str().is_some_and(|path| Path::new(path).ends_with(HOOK)));
-        }
-        let root = container.root.clone().unwrap_or_default();
-        // With no `env`, a hook would inherit the runtime's.
-        let config = format!("{PATH_VARIABLE}={}", config.file.clone().unwrap_or_default().display());
-        let entry = |env: Vec<String>| {
-            let args = vec![HOOK.into(), format!("{ROOT_ARGUMENT}{}", root.display())];
-            HookBuilder::default().path(hook).args(args).env(env).build().context(|| "cannot describe the hook")
-        };
-        self.add(STOP_HOOKS, entry(vec![config.clone()])?)?;
+    /// Adds the hook for `createRuntime`, with the note of all the edits before it.
+    pub fn finish(mut self, mut hook: Hook) -> Result<Value> {
         let note = serde_json::to_string(&self.steps).context(|| "cannot note the edits")?;
         if note.len() > LONGEST_NOTE {
             let (size, most) = (note.len() >> 10, LONGEST_NOTE >> 10);
@@ -114,7 +98,8 @@ impl Edit {
             ))
             .with_cure("shorten the rules on ioctl, PATH, LD_PRELOAD or NVIDIA_VISIBLE_DEVICES"));
         }
-        self.add(CREATE_HOOKS, entry(vec![config, format!("{MARK_VARIABLE}={MARKED}"), format!("{NOTE}{note}")])?)?;
+        hook.env_mut().get_or_insert_default().push(format!("{NOTE}{note}"));
+        self.add(CREATE_HOOKS, hook)?;
         Ok(self.json)
     }
 }
@@ -196,47 +181,4 @@ fn place<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Value> {
         Value::Null | Value::Object(_) => Ok(&mut value[key]),
         _ => Err(Error::refused(format!("{pointer} in {CONFIG_FILE} is not inside an object"))),
     })
-}
-
-#[cfg(test)]
-pub mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn edited(json: Value) -> Value {
-        let mut edit = Edit::new(json);
-        edit.set_variable("A", "new").unwrap();
-        edit.add("/linux/devices", json!({"path": "/dev/nvidia0"})).unwrap();
-        finished(edit)
-    }
-
-    pub fn finished(edit: Edit) -> Value {
-        let container = Container { id: "x".into(), root: None, bundle: "/b".into() };
-        edit.finish("/bin/gpuslice-hook".as_ref(), &container, &Config::default()).unwrap()
-    }
-
-    #[test]
-    fn undoing_restores_the_bundle_and_keeps_later_changes() {
-        let original = json!({
-            "process": {"env": ["A=1", "B=2", "A=3"]},
-            "linux": {"devices": [], "newer": {"big": u64::MAX}},
-            "hooks": {"createRuntime": [{"path": "/old/gpuslice-hook"}], "poststop": []},
-        });
-        let mut json = edited(original.clone());
-        assert_eq!(json["process"]["env"], json!(["B=2", "A=new"]));
-        assert_eq!(json["hooks"]["createRuntime"].as_array().unwrap().len(), 1);
-
-        json["hostname"] = json!("later");
-        assert!(undo(&mut json));
-        assert_eq!(json.as_object_mut().unwrap().remove("hostname").unwrap(), "later");
-        assert_eq!(json, original);
-        assert!(!undo(&mut json));
-    }
-
-    #[test]
-    fn null_parts_are_filled_in_and_wrong_ones_refused() {
-        assert_eq!(edited(json!({"linux": null}))["linux"]["devices"][0]["path"], "/dev/nvidia0");
-        assert!(Edit::new(json!({"linux": 3})).add("/linux/devices", 1).is_err());
-    }
 }

@@ -1,0 +1,81 @@
+//! The way of a container through the hook.
+
+use gpuslice_bundle::{Role, Spec, Via};
+use gpuslice_host::admission::{self, Attached};
+use gpuslice_host::config::Config;
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::store::Store;
+use gpuslice_host::{cgroup, clock, daemon, process};
+use gpuslice_model::cards::Inventory;
+use gpuslice_model::slice::{Attachment, Container, Slice};
+use gpuslice_model::units::HostPid;
+use gpuslice_model::{Error, Result, ordinals};
+
+use crate::inject::{Sources, inject};
+
+/// Gives the container its slice and its limiter. On an error the runtime does not start it.
+///
+/// `fault` is what is wrong with the config, and `pid` is the container's first process, which waits for this.
+pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid: HostPid) -> Result<()> {
+    let (store, terms) = (Store::new(&config.state_dir), config.terms());
+
+    // Read the request, unless the shim has. A faulty config stops only a container that wants a GPU.
+    let spec = Spec::from_json(&gpuslice_bundle::read(&container.bundle)?)?;
+    let read_role = || Role::read(&spec, Via::HookAlone, &terms, || store.slices());
+    let role = container.root.is_none().then(read_role);
+    if role == Some(Ok(Role::NoGpu)) {
+        return Ok(());
+    }
+    let role = fault.map_or(role.transpose(), Err)?;
+
+    // Pass the shim's reservation to the first process, with a ledger. The shim has checked the cache against the driver.
+    let init = process::find(pid)?;
+    let attach = |inventory: &Inventory| {
+        admission::attach(store, container, &init, |slice| attachment(pid, &spec, slice, inventory))
+    };
+    let mut attached = attach(&DeviceCache::known(config.paths())?.inventory)?;
+
+    // Where no shim has reserved, do so now.
+    if matches!(attached, Attached::Unreserved) {
+        let role = role.map_or_else(read_role, Ok)?;
+        let application =
+            gpuslice_bundle::application(container, &spec, &role, Via::HookAlone, init.clone(), clock::now())?;
+        attached = attach(&admission::reserve(config.paths(), &terms, &application)?.inventory)?;
+    }
+    let (slice, member, ledger) = match attached {
+        Attached::Tenant { slice, member, ledger } => (slice, member, ledger),
+        Attached::Done => return Ok(()),
+        Attached::Unreserved => {
+            return Err(Error::host("the container's reservation is gone").with_cure("start it again"));
+        }
+    };
+
+    // Mount the limiter, the policy and the ledger.
+    let sources = Sources::gather(config, &slice, &member, ledger)?;
+    if let Some(why) = inject(pid, &container.bundle.join(&spec.root), &spec, sources)? {
+        log::info!("{}: {why}, so it does not load the limiter", container.id);
+        admission::note_unloadable(store, &member, why)?;
+    }
+
+    // Check a provisional slice against the driver. This comes late, so that NVML starts while all the above is done.
+    admission::confirm(config.paths(), &terms, &slice)?;
+
+    // A slice with no shim needs the guard.
+    daemon::ensure(config.paths(), config.guard, &slice)
+}
+
+/// What the kernel says of the new container, and how CUDA will number its cards.
+fn attachment(pid: HostPid, spec: &Spec, slice: &Slice, inventory: &Inventory) -> Result<Attachment> {
+    let gone = || Error::host(format!("the container's first process, {pid}, is gone"));
+    let (_, pids) = process::name_and_pids(pid).ok_or_else(gone)?;
+    let cards: Vec<_> = slice.gpus.iter().map(|gpu| gpu.uuid).collect();
+    Ok(Attachment {
+        cgroup: cgroup::of(pid),
+        pid_namespace: process::pid_namespace(pid).ok_or_else(gone)?,
+        pid_depth: pids.len().saturating_sub(1),
+        folder: spec.limiter_folder().into(),
+        ordinals: ordinals::of(&cards, inventory, &spec.variables),
+        limiter_features: gpuslice_region::LIMITER_FEATURES.map(String::from).into(),
+        unloadable: None,
+    })
+}
