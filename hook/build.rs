@@ -5,6 +5,7 @@
 
 use std::env;
 use std::error::Error;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -26,6 +27,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let library = folder.join(target).join("limiter/libgpuslice_limiter.so");
     println!("cargo::rustc-env=GPUSLICE_LIMITER={}", library.display());
+    let mut hash = DefaultHasher::new();
+    hash.write(&std::fs::read(&library)?);
+    println!("cargo::rustc-env=GPUSLICE_LIMITER_HASH={:016x}", hash.finish());
     println!("cargo::rerun-if-changed=../lib-inject");
     println!("cargo::rerun-if-changed=../region");
     Ok(())

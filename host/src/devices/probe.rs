@@ -12,8 +12,8 @@ use super::cache::{DeviceCache, VERSION, file, read, stamp};
 use super::query::{self, PROGRAM};
 use super::unmanaged::{self, Unmanaged};
 use crate::config::{Config, Paths};
-use crate::driver::files::{self, CUDA};
-use crate::driver::{Nvml, cuda};
+use crate::driver::files::{self, CUDA, NVML};
+use crate::driver::{Nvml, cuda, huge_pages};
 use crate::store::Store;
 use crate::{clock, disk, process};
 
@@ -40,6 +40,7 @@ fn probe(paths: Paths) -> Result<()> {
         files::locate(paths.driver_root, last.as_ref().map(|last| last.inventory.location.libraries.as_path()))?;
     let libcuda = files::library(&location, CUDA)?;
     query::begin_step(paths, "NVML");
+    let library = huge_pages::load(&files::library(&location, NVML)?);
     let nvml = Nvml::open(&location)?;
     let (driver_version, cards) = (nvml.driver_version()?, nvml.cards()?);
 
@@ -69,5 +70,7 @@ fn probe(paths: Paths) -> Result<()> {
     };
     disk::write_json(&file(paths), &cache)?;
     query::end(paths);
+    // A caller may be waiting for this process to end, and the kernel frees all of it sooner than NVML would.
+    std::mem::forget((nvml, library));
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 pub mod files;
+pub(crate) mod huge_pages;
 pub mod nodes;
 mod nvml;
 
