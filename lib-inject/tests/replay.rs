@@ -12,7 +12,7 @@ use std::path::Path;
 use std::slice;
 
 use gpuslice_limiter::{Errno, Ioctl, Kernel, Limiter};
-use gpuslice_region::ledger::{self, Source};
+use gpuslice_region::ledger::{self, LedgerFile};
 use gpuslice_region::{GpuPolicy, GpuUuid, LEDGER_FILE, LogLevel, POLICY_FILE, Policy, policy_file};
 use tempfile::TempDir;
 
@@ -51,9 +51,9 @@ unsafe fn recorded_kernel(_: c_int, code: c_ulong, request: *mut c_void) -> Resu
     Ok(0)
 }
 
-struct LedgerFile(File);
+struct OpenLedger(File);
 
-impl Source for LedgerFile {
+impl LedgerFile for OpenLedger {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         self.0.read_exact_at(buffer, offset).unwrap();
     }
@@ -162,7 +162,7 @@ impl Replay {
     }
 
     fn charged(&self) -> u64 {
-        let ledger = LedgerFile(File::open(self.folder.path().join(LEDGER_FILE)).unwrap());
+        let ledger = OpenLedger(File::open(self.folder.path().join(LEDGER_FILE)).unwrap());
         ledger::read(&ledger).unwrap().gpus[0].used_bytes
     }
 }

@@ -20,6 +20,7 @@ pub mod terms;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 pub mod text;
+mod time_slices;
 pub mod units;
 pub mod unreserved;
 

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_region::{self as region, Claimant, GpuPolicy, Policy, Window};
+use gpuslice_region::{GpuPolicy, Policy, Window};
 
-use crate::request::Priority;
 use crate::slice::{Member, Slice, lesser};
+use crate::time_slices::{Weighting, time_slices};
 use crate::units::{Percent, Uuid};
 use crate::unreserved::Limits;
 
@@ -58,8 +58,8 @@ fn turns(slices: &[Slice]) -> BTreeMap<(Uuid, usize), TimeShare> {
     let mut turns = BTreeMap::new();
     for (card, here) in cards {
         let caps: Vec<u8> = here.iter().map(|(_, cap)| cap.map_or(0, |cap| cap.0)).collect();
-        let claimants: Vec<Claimant> = here.iter().map(|&(index, _)| claimant(&slices[index])).collect();
-        let places = window_starts(&caps).into_iter().zip(region::time_slices(&claimants));
+        let weightings: Vec<Weighting> = here.iter().map(|&(index, _)| weighting(&slices[index])).collect();
+        let places = window_starts(&caps).into_iter().zip(time_slices(&weightings));
         let has_neighbours = here.len() > 1;
         let all_caps = caps.iter().try_fold(0u8, |sum, &cap| sum.checked_add(cap).filter(|&sum| cap > 0 && sum <= 100));
         // A container with no cap of its own can fill the card, whatever the caps of the others in its pod.
@@ -89,16 +89,12 @@ fn window_starts(caps: &[u8]) -> Vec<u8> {
 }
 
 /// A slice has one turn, so a pod's weight and priority drop only when all its containers ask for less.
-fn claimant(slice: &Slice) -> Claimant {
+fn weighting(slice: &Slice) -> Weighting {
     let weight = slice.tenants().map(|member| member.own_limits.weight.unwrap_or(slice.weight)).max();
     let priority = slice.tenants().map(|member| member.own_limits.priority.unwrap_or(slice.priority)).max();
-    Claimant {
+    Weighting {
         weight: weight.map_or(slice.weight, |weight| weight.min(slice.weight)),
-        priority: match priority.map_or(slice.priority, |priority| priority.min(slice.priority)) {
-            Priority::Low => region::Priority::Low,
-            Priority::Normal => region::Priority::Normal,
-            Priority::High => region::Priority::High,
-        },
+        priority: priority.map_or(slice.priority, |priority| priority.min(slice.priority)),
     }
 }
 

@@ -13,12 +13,10 @@ pub mod ledger;
 pub mod mark;
 mod policy;
 pub mod policy_file;
-mod time_slices;
 mod uuid;
 mod words;
 
-pub use policy::{GpuPolicy, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window};
-pub use time_slices::{Claimant, DEFAULT_TIME_SLICE_US, Priority, time_slices};
+pub use policy::{DEFAULT_TIME_SLICE_US, GpuPolicy, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window};
 pub use uuid::{BadUuid, GpuUuid};
 pub use words::Words;
 

@@ -9,6 +9,8 @@ use crate::GpuUuid;
 pub const MAX_GPUS: usize = 16;
 /// The longest path of a log file, in bytes.
 pub const MAX_LOG_PATH: usize = 512;
+/// What libcuda asks for. Equal slices keep it, and so stay level with programs outside any slice.
+pub const DEFAULT_TIME_SLICE_US: u32 = 2048;
 
 /// The limits of one slice.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub struct GpuPolicy {
     pub window: Option<Window>,
     /// The sum of the other slices' caps on this card, if each has a cap and they leave this one's free.
     pub neighbours_percent: Option<u8>,
-    /// The slice's turn on the card, from [`time_slices`](crate::time_slices); `None` leaves the driver's default.
+    /// The slice's turn on the card; `None` leaves the driver's default.
     pub time_slice_us: Option<u32>,
 }
 

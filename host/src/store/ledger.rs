@@ -16,7 +16,7 @@ use gpuslice_model::slice::{FileId, Slice};
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::LEDGER_FILE;
-use gpuslice_region::ledger::{self, Source, Usage};
+use gpuslice_region::ledger::{self, LedgerFile, Usage};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -154,7 +154,7 @@ struct OpenLedger<'a> {
     lock_starts: &'a OnceCell<HashSet<u64>>,
 }
 
-impl Source for OpenLedger<'_> {
+impl LedgerFile for OpenLedger<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         // A short file leaves zeros, which count as nothing.
         let _ = self.file.read_exact_at(buffer, offset);

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use gpuslice_limiter::{Errno, Ioctl, Kernel, Limiter};
-use gpuslice_region::ledger::{self, Source, TOKEN_SPAN, Usage};
+use gpuslice_region::ledger::{self, LedgerFile, TOKEN_SPAN, Usage};
 use gpuslice_region::{GpuPolicy, LEDGER_FILE, LogLevel, POLICY_FILE, Policy, policy_file};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -160,7 +160,7 @@ struct Host<'a> {
     ledger: File,
 }
 
-impl Source for Host<'_> {
+impl LedgerFile for Host<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         self.ledger.read_exact_at(buffer, offset).unwrap();
     }

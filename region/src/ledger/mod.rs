@@ -23,4 +23,4 @@ pub use gate::MeterId;
 pub use layout::{MAX_SHARED_BLOCKS, MAX_SLOTS, METER_STATE_WORDS, SIZE, TOKEN_SPAN, VERSION, header, token_of};
 pub use shared_blocks::{Holder, SharedBlock, SharedBlockId};
 pub use slots::{Charge, FEW_SLOTS, Ledger, SlotId};
-pub use usage::{GpuUsage, ProcessUsage, Source, Usage, read};
+pub use usage::{GpuUsage, LedgerFile, ProcessUsage, Usage, read};

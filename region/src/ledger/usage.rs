@@ -11,7 +11,7 @@ use crate::MAX_GPUS;
 use crate::words::{count, word_at};
 
 /// The ledger's file, as the host sees it.
-pub trait Source {
+pub trait LedgerFile {
     /// Fills `buffer` from `offset` as far as the file goes, and leaves the rest as it is.
     fn read_at(&self, offset: u64, buffer: &mut [u8]);
     /// Whether anyone locks this byte of the ledger (`F_OFD_GETLK`, asking for a write lock).
@@ -53,18 +53,18 @@ pub struct ProcessUsage {
 }
 
 /// Copies the figures of what still lives. `None` if the file is not a ledger of this version.
-pub fn read(source: &impl Source) -> Option<Usage> {
-    let head = copy(source, 0, layout::SLOTS);
+pub fn read(file: &impl LedgerFile) -> Option<Usage> {
+    let head = copy(file, 0, layout::SLOTS);
     if !head.starts_with(&layout::header()) {
         return None;
     }
     let mut processes = BTreeMap::new();
     let mut has_context = [false; MAX_GPUS];
     let slots = count(word_at(&head, layout::SLOTS_TAKEN), MAX_SLOTS);
-    let slots = copy(source, layout::SLOTS, slots * layout::SLOT_WORDS);
+    let slots = copy(file, layout::SLOTS, slots * layout::SLOT_WORDS);
     for (index, slot) in slots.chunks(layout::SLOT_WORDS * 8).enumerate() {
         let pid = u32::try_from(word_at(slot, layout::SLOT_PID)).unwrap_or(0);
-        if pid == 0 || !source.is_locked(SlotId(index).lock_offset()) {
+        if pid == 0 || !file.is_locked(SlotId(index).lock_offset()) {
             continue;
         }
         for (gpu, has_context) in has_context.iter_mut().enumerate() {
@@ -81,12 +81,12 @@ pub fn read(source: &impl Source) -> Option<Usage> {
 
     let mut ownerless = [0; MAX_GPUS];
     let blocks = count(word_at(&head, layout::BLOCKS_TAKEN), MAX_SHARED_BLOCKS);
-    let blocks = copy(source, layout::BLOCKS, blocks * layout::BLOCK_WORDS);
+    let blocks = copy(file, layout::BLOCKS, blocks * layout::BLOCK_WORDS);
     for (index, words) in blocks.chunks(layout::BLOCK_WORDS * 8).enumerate() {
         let Some(block) = read_block(|index| word_at(words, index)) else { continue };
         let named = layout::BLOCK_HOLDERS.map(|word| word_at(words, word));
         let is_held = named.filter(|&holder| holder != 0).any(|holder| processes.contains_key(&holder));
-        if is_held || source.is_locked(SharedBlockId(index).lock_offset()) || source.is_exported(block.token) {
+        if is_held || file.is_locked(SharedBlockId(index).lock_offset()) || file.is_exported(block.token) {
             let owner = processes.get_mut(&word_at(words, layout::BLOCK_OWNER));
             owner.map_or(&mut ownerless, |owner| &mut owner.used_bytes)[block.charge.gpu] += block.charge.bytes;
         }
@@ -109,10 +109,10 @@ pub fn read(source: &impl Source) -> Option<Usage> {
     Some(Usage { gpus, processes })
 }
 
-fn copy(source: &impl Source, first_word: usize, words: usize) -> Vec<u8> {
+fn copy(file: &impl LedgerFile, first_word: usize, words: usize) -> Vec<u8> {
     let mut bytes = vec![0; words * 8];
     if words > 0 {
-        source.read_at(first_word as u64 * 8, &mut bytes);
+        file.read_at(first_word as u64 * 8, &mut bytes);
     }
     bytes
 }

@@ -3,7 +3,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_region::MAX_GPUS;
 use gpuslice_region::ledger::{
-    self, Charge, GpuUsage, Holder, Ledger, Liveness, ProcessUsage, SharedBlock, SharedBlockId, SlotId, Source,
+    self, Charge, GpuUsage, Holder, Ledger, LedgerFile, Liveness, ProcessUsage, SharedBlock, SharedBlockId, SlotId,
 };
 
 use crate::file;
@@ -50,7 +50,7 @@ struct File {
     exported: bool,
 }
 
-impl Source for File {
+impl LedgerFile for File {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         assert!(buffer.len() <= ledger::SIZE);
         let rest = self.bytes.get(offset.try_into().unwrap()..).unwrap_or_default();

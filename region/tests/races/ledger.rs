@@ -1,4 +1,4 @@
-use gpuslice_region::ledger::{self, Source};
+use gpuslice_region::ledger::{self, LedgerFile};
 
 use crate::explorer::{Fate, Memory, Process, Program, Race, State};
 use crate::tenant::{Has, LIMIT, bury, ledger_of, on_the_card, used, used_by_the_living};
@@ -138,7 +138,7 @@ fn a_dead_holders_shared_block_is_not_kept_by_the_next_owner_of_its_slot() {
 #[test]
 fn a_claim_that_is_withdrawn_never_lifts_the_peak_past_the_limit() {
     struct Copy<'a>(&'a Memory);
-    impl Source for Copy<'_> {
+    impl LedgerFile for Copy<'_> {
         fn read_at(&self, offset: u64, buffer: &mut [u8]) {
             for (index, word) in (usize::try_from(offset / 8).unwrap()..).zip(buffer.as_chunks_mut().0) {
                 *word = self.0.get(index).to_le_bytes();

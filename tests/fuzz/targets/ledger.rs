@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use gpuslice_region::ledger::{self, Charge, Holder, Ledger, Liveness, SharedBlock, SharedBlockId, SlotId, Source};
+use gpuslice_region::ledger::{self, Charge, Holder, Ledger, LedgerFile, Liveness, SharedBlock, SharedBlockId, SlotId};
 use gpuslice_region::{MAX_GPUS, Words};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
@@ -73,7 +73,7 @@ struct File<'a> {
     living: Living,
 }
 
-impl Source for File<'_> {
+impl LedgerFile for File<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         let offset = offset as usize;
         assert!(offset + buffer.len() <= ledger::SIZE);

@@ -15,7 +15,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use gpuslice_limiter::{Errno, Ioctl, Kernel, Limiter};
-use gpuslice_region::ledger::{self, Source};
+use gpuslice_region::ledger::{self, LedgerFile};
 use gpuslice_region::{GpuPolicy, LEDGER_FILE, LogLevel, POLICY_FILE, Policy, policy_file};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
@@ -114,7 +114,7 @@ static SLICE: LazyLock<Slice> = LazyLock::new(|| {
 /// The ledger, less what only a descriptor keeps.
 struct Ledger(File);
 
-impl Source for Ledger {
+impl LedgerFile for Ledger {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) {
         self.0.read_exact_at(buffer, offset).unwrap();
     }

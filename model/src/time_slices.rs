@@ -3,10 +3,10 @@
 //! The card runs the contexts that have work in turn, each for its time slice, and skips the idle ones. So turns in
 //! proportion to the weights give shares in that proportion, and leave no time unused.
 
-use alloc::vec::Vec;
+use gpuslice_region::DEFAULT_TIME_SLICE_US;
 
-/// What libcuda asks for. Equal slices keep it, and so stay level with programs outside any slice.
-pub const DEFAULT_TIME_SLICE_US: u32 = 2048;
+use crate::request::Priority;
+
 /// The lightest slice's turn when weights differ. A switch costs about 0.2 ms, so short turns waste the card.
 const LIGHTEST_US: u64 = 4000;
 /// The longest turn, which bounds how long any neighbour waits for one slice.
@@ -14,26 +14,18 @@ const MAX_US: u64 = 50_000;
 /// The shortest turn in which a context still gets work done.
 const MIN_US: u64 = 250;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    Low,
-    #[default]
-    Normal,
-    High,
-}
-
-/// One slice's claim on a card's time.
+/// What decides one slice's part of a card's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Claimant {
+pub struct Weighting {
     /// 1 to 1000.
     pub weight: u32,
     pub priority: Priority,
 }
 
 /// The time slice, in microseconds, of each of the slices on one card. A slice that is alone needs none.
-pub fn time_slices(slices: &[Claimant]) -> Vec<Option<u32>> {
+pub fn time_slices(slices: &[Weighting]) -> Vec<Option<u32>> {
     if slices.len() == 1 {
-        return alloc::vec![None];
+        return vec![None];
     }
     let top = slices.iter().map(|slice| slice.priority).max().unwrap_or_default();
     let mixed = slices.iter().any(|slice| slice.priority != top);
@@ -42,7 +34,7 @@ pub fn time_slices(slices: &[Claimant]) -> Vec<Option<u32>> {
         weights.fold((u64::MAX, 0), |(least, most), weight: u64| (least.min(weight), most.max(weight)))
     };
     let ranges = [Priority::Low, Priority::Normal, Priority::High].map(weight_range);
-    let turn = |slice: &Claimant| {
+    let turn = |slice: &Weighting| {
         let (lightest, heaviest) = ranges[slice.priority as usize];
         // The turn of the heaviest slice of this priority. A high slice waits for one turn of each busy neighbour,
         // so beside it the others get short ones, and its own is long enough to finish a request.
@@ -64,13 +56,13 @@ mod tests {
     use super::*;
 
     fn turns(slices: &[(u32, Priority)]) -> Vec<u32> {
-        let slices: Vec<_> = slices.iter().map(|&(weight, priority)| Claimant { weight, priority }).collect();
+        let slices: Vec<_> = slices.iter().map(|&(weight, priority)| Weighting { weight, priority }).collect();
         time_slices(&slices).into_iter().flatten().collect()
     }
 
     #[test]
     fn a_lone_slice_keeps_the_drivers_default() {
-        assert_eq!(turns(&[(10, Low)]), []);
+        assert_eq!(turns(&[(10, Low)]), Vec::<u32>::new());
     }
 
     #[test]
