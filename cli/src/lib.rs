@@ -15,20 +15,12 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Share an NVIDIA GPU between containers, with memory and compute limits that hold.
-#[derive(Parser)]
-#[command(name = "gpuslice", version)]
-pub struct Cli {
-    #[command(subcommand)]
-    command: commands::Command,
-}
-
 /// The whole of the `gpuslice` executable.
 pub fn main() -> ExitCode {
     if let Some(status) = gpuslice_host::devices::probe_if_asked().or_else(host_container::init::run_if_asked) {
         return status;
     }
-    Cli::parse().command.run().unwrap_or_else(|error| {
+    commands::Cli::parse().run().unwrap_or_else(|error| {
         if output::reader_left(&error) {
             return ExitCode::SUCCESS;
         }

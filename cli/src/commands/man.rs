@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,9 +11,9 @@ pub struct Args {
     dir: PathBuf,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &Args, cli: clap::Command) -> anyhow::Result<ExitCode> {
     std::fs::create_dir_all(&args.dir)
-        .and_then(|()| clap_mangen::generate_to(crate::Cli::command(), &args.dir))
+        .and_then(|()| clap_mangen::generate_to(cli, &args.dir))
         .with_context(|| format!("cannot write the manual pages to {}", args.dir.display()))?;
     Ok(ExitCode::SUCCESS)
 }

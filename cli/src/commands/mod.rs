@@ -18,8 +18,18 @@ mod update;
 
 use std::process::ExitCode;
 
+use clap::{CommandFactory, Parser};
+
+/// Share an NVIDIA GPU between containers, with memory and compute limits that hold.
+#[derive(Parser)]
+#[command(name = "gpuslice", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
 #[derive(clap::Subcommand)]
-pub enum Command {
+enum Command {
     /// Run a program of this host in a slice
     ///
     /// With no key of a request, as a flag or as a GPUSLICE_ variable, the program gets no GPU.
@@ -55,24 +65,24 @@ pub enum Command {
     CheckRemoval(check_removal::Args),
 }
 
-impl Command {
+impl Cli {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        match self {
-            Self::Run(args) => run::run(&args),
-            Self::Gpus(args) => gpus::run(&args),
-            Self::Ps(args) => ps::run(&args),
-            Self::Inspect(args) => inspect::run(&args),
-            Self::Update(args) => update::run(&args),
-            Self::Top(args) => top::run(&args),
-            Self::Events(args) => events::run(&args),
-            Self::Serve(args) => serve::run(&args),
-            Self::Install(args) => install::run(&args),
-            Self::Uninstall(args) => uninstall::run(&args),
-            Self::Doctor(args) => doctor::run(&args),
-            Self::Completions(args) => completions::run(&args),
-            Self::Man(args) => man::run(&args),
-            Self::Config(args) => config::run(&args),
-            Self::CheckRemoval(args) => check_removal::run(&args),
+        match self.command {
+            Command::Run(args) => run::run(&args),
+            Command::Gpus(args) => gpus::run(&args),
+            Command::Ps(args) => ps::run(&args),
+            Command::Inspect(args) => inspect::run(&args),
+            Command::Update(args) => update::run(&args),
+            Command::Top(args) => top::run(&args),
+            Command::Events(args) => events::run(&args),
+            Command::Serve(args) => serve::run(&args),
+            Command::Install(args) => install::run(&args),
+            Command::Uninstall(args) => uninstall::run(&args),
+            Command::Doctor(args) => doctor::run(&args),
+            Command::Completions(args) => completions::run(&args, Self::command()),
+            Command::Man(args) => man::run(&args, Self::command()),
+            Command::Config(args) => config::run(&args),
+            Command::CheckRemoval(args) => check_removal::run(&args),
         }
     }
 }

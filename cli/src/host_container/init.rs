@@ -14,8 +14,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpid, tcsetpgrp};
 
+use super::exit_status::{NOT_STARTED, shell_status};
 use super::signals::{self, Passed};
-use super::{NOT_STARTED, shell_status};
 
 /// Where this executable is mounted in the container. Started under that name, it is the init.
 pub const PATH: &str = "/dev/gpuslice-init";

@@ -19,9 +19,10 @@ use nix::unistd::Pid;
 
 use super::bundle::Bundle;
 use super::complaint::Workarounds;
+use super::exit_status::{NOT_STARTED, shell_status};
+use super::init;
 use super::name::Name;
 use super::signals::Passed;
-use super::{NOT_STARTED, init, shell_status};
 
 pub enum Outcome {
     Ended(u8),

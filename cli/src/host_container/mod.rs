@@ -6,6 +6,7 @@
 
 mod bundle;
 mod complaint;
+mod exit_status;
 #[allow(unsafe_code)]
 pub mod init;
 #[allow(unsafe_code)]
@@ -14,12 +15,12 @@ mod name;
 mod signals;
 
 use std::io::{self, IsTerminal};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use bundle::Bundle;
 use complaint::Workarounds;
+pub use exit_status::NOT_STARTED;
 use gpuslice_host::admission;
 use gpuslice_host::config::{Config, GuardAction};
 use gpuslice_host::process::random_key;
@@ -28,9 +29,6 @@ use gpuslice_model::request::Names;
 use gpuslice_model::text::excerpt;
 use launch::{Launch, Outcome};
 use name::Name;
-
-/// The exit status when the container did not start, as in `docker run`.
-pub const NOT_STARTED: u8 = 125;
 
 pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[String]) -> Result<ExitCode> {
     if !nix::unistd::geteuid().is_root() {
@@ -67,11 +65,6 @@ pub fn run(config: &Config, name: Option<&str>, annotations: &Names, command: &[
             }
         }
     }
-}
-
-/// How a process ended, as a shell gives it. `None` if it has only stopped.
-fn shell_status(status: ExitStatus) -> Option<u8> {
-    status.code().or(status.signal().map(|signal| 128 + signal))?.try_into().ok()
 }
 
 /// What runc takes in an ID.
