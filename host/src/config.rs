@@ -10,7 +10,7 @@ use gpuslice_model::level::Level;
 use gpuslice_model::rules::{RequestTable, Rules};
 use gpuslice_model::settings::Settings;
 use gpuslice_model::terms::Terms;
-use gpuslice_model::text::{excerpt, pasting_fault};
+use gpuslice_model::text::{excerpt, pasting_fault, variant_named};
 use gpuslice_model::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -58,8 +58,9 @@ pub struct Mount {
 }
 
 /// What the guard does about a slice that is over its limit.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
 #[serde(rename_all = "lowercase", try_from = "String")]
+#[strum(serialize_all = "lowercase")]
 pub enum GuardAction {
     Off,
     Report,
@@ -71,12 +72,7 @@ impl FromStr for GuardAction {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "off" => Ok(Self::Off),
-            "report" => Ok(Self::Report),
-            "kill" => Ok(Self::Kill),
-            _ => Err(format!("the guard cannot \"{}\": write off, report or kill", excerpt(text))),
-        }
+        variant_named(text).ok_or_else(|| format!("the guard cannot \"{}\": write off, report or kill", excerpt(text)))
     }
 }
 

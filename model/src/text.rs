@@ -37,6 +37,11 @@ pub fn pasting_fault(line: &str) -> Option<&'static str> {
     }
 }
 
+/// The variant that a user wrote, in any letter case and with any space round it.
+pub fn variant_named<T: strum::VariantArray + ToString + Copy>(text: &str) -> Option<T> {
+    T::VARIANTS.iter().copied().find(|variant| text.trim().eq_ignore_ascii_case(&variant.to_string()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,5 @@
 //! One event.
 
-use std::fmt;
 use std::time::SystemTime;
 
 use gpuslice_model::pod::Pod;
@@ -12,33 +11,22 @@ pub(super) const VERSION: u32 = 1;
 /// The most characters of each text. Some come from users, and one event must not push out all the others.
 const LONGEST_TEXT: usize = 1024;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Placed,
     /// A request, or an update, was not granted.
     Refused,
     /// Allocations were refused: by the limiter, or by the driver on a full card.
+    #[strum(to_string = "out of memory")]
     OutOfMemory,
     Changed,
     /// The guard found a slice over its limit, and killed nothing.
+    #[strum(to_string = "over limit")]
     OverLimit,
     Killed,
     Released,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Placed => "placed",
-            Self::Refused => "refused",
-            Self::OutOfMemory => "out of memory",
-            Self::Changed => "changed",
-            Self::OverLimit => "over limit",
-            Self::Killed => "killed",
-            Self::Released => "released",
-        })
-    }
 }
 
 /// One line of the store, and of `gpuslice events --json`.

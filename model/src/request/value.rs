@@ -1,13 +1,12 @@
 //! The values of a request's keys. Each parser's error says what to write instead.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 use gpuslice_region::MAX_GPUS;
 use serde::{Deserialize, Serialize};
 
-use crate::text::excerpt;
+use crate::text::{excerpt, variant_named};
 use crate::units::{Bytes, Minor, NvmlIndex, Percent};
 
 /// A memory limit as it was asked for.
@@ -116,8 +115,22 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     if millis == 0 { Err(CURE.into()) } else { Ok(Duration::from_millis(millis)) }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Priority {
     Low,
     #[default]
@@ -129,20 +142,7 @@ impl FromStr for Priority {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        [Self::Low, Self::Normal, Self::High]
-            .into_iter()
-            .find(|priority| text.trim().eq_ignore_ascii_case(&priority.to_string()))
-            .ok_or_else(|| "write high, normal or low".into())
-    }
-}
-
-impl fmt::Display for Priority {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Low => "low",
-            Self::Normal => "normal",
-            Self::High => "high",
-        })
+        variant_named(text).ok_or_else(|| "write high, normal or low".into())
     }
 }
 
