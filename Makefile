@@ -76,6 +76,7 @@ test:
 lint:
 	tests/install-deps.sh lint
 	cargo fmt --all --check
+	target/cargo-deny/bin/cargo-deny --locked check licenses bans
 	cargo clippy $(LINTED) --no-default-features --all-targets -- -D warnings
 	cargo clippy $(AGENT) --all-targets -- -D warnings
 	cargo clippy -p gpuslice-limiter --features preload --profile limiter -- -D warnings

@@ -3,7 +3,7 @@
 #
 #   install-deps.sh [demo | dist | gpu-kit | lint | test]
 #
-# Programs come from apt, and Python's tools go into target/venv.
+# Programs come from apt, Python's tools go into target/venv, and cargo-deny into target/cargo-deny.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 PATH=$PATH:/usr/sbin:/sbin
@@ -53,6 +53,20 @@ install_linters() {
     cp tests/requirements.txt target/venv/
 }
 
+# Debian 12 has no package of it. conda-forge's takes a second, and compiling it takes minutes.
+install_cargo_deny() {
+    local version=0.19.0 prefix=$PWD/target/cargo-deny
+    [[ $("$prefix/bin/cargo-deny" --version 2>/dev/null) != "cargo-deny $version" ]] || return 0
+    echo "Installing cargo-deny into target/cargo-deny"
+    rm -rf "$prefix"
+    if command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --no-deps --override-channels --channel conda-forge --prefix "$prefix" \
+            "cargo-deny=$version"
+    else
+        cargo install --locked --root "$prefix" "cargo-deny@$version"
+    fi
+}
+
 target=${1:-test}
 [[ $target =~ ^(demo|dist|gpu-kit|lint|test)$ ]] || fail "no target is called '$target'; write demo, dist, gpu-kit, lint or test"
 command -v cargo >/dev/null || fail "cargo is not in PATH; install Rust first"
@@ -90,4 +104,5 @@ fi
 install_packages
 if [[ $target == lint || $target == test ]]; then
     install_linters
+    install_cargo_deny
 fi
