@@ -12,6 +12,9 @@ from harness.shares import SETTLE_SECONDS, assert_shares, card, closed, shares, 
 
 pytestmark = pytest.mark.simulated("a real card keeps no account of each process's time")
 
+# Seconds. With no cap there is no meter to settle: each process sets its time slice as soon as it is woken.
+TIME_SLICES_SET = 1
+
 
 @pytest.fixture
 def machine(new_machine):
@@ -126,7 +129,7 @@ def test_a_slice_that_began_with_no_cap_can_be_given_one(machine):
 
 def test_weights_divide_the_card_and_leave_no_idle_time(machine):
     heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
-    assert_shares(machine, {heavy: 75, light: 25})
+    assert_shares(machine, {heavy: 75, light: 25}, settle=TIME_SLICES_SET)
     heavy.kill()
     assert_shares(machine, {light: 100}, below=1, settle=0)
 
@@ -135,12 +138,12 @@ def test_a_slice_gains_no_weight_by_running_more_processes(machine):
     heavy, light = (start(machine, weight=weight).busy() for weight in (300, 100))
     for _ in range(3):
         light.spawn().with_context().busy()
-    assert_shares(machine, {heavy: 75, light: 25})
+    assert_shares(machine, {heavy: 75, light: 25}, settle=TIME_SLICES_SET)
 
 
 def test_high_priority_comes_first_and_low_is_not_starved(machine):
     tenants = [start(machine, priority=priority).busy() for priority in ("high", "low")]
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(TIME_SLICES_SET)
     high, low = shares(machine, tenants)
     assert high > 90
     assert low > 0
