@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-NOT_SOURCES = ("target", "docs", ".git")
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING", "SECURITY")]
+PAGES += ROOT.glob("docs/**/*.md")
 
 pytestmark = pytest.mark.skipif(not (ROOT / "Cargo.toml").exists(), reason="needs the whole checkout")
 
@@ -29,13 +29,10 @@ def anchors(page):
 
 
 def sources():
-    folders = (folder for folder in ROOT.iterdir() if folder.is_dir() and folder.name not in NOT_SOURCES)
-    return [
-        file
-        for folder in folders
-        for file in folder.rglob("*")
-        if file.is_file() and "target" not in file.relative_to(ROOT).parts
-    ]
+    """Without what builds and tools leave, whose caches may hold older text."""
+    folders = (folder for folder in ROOT.glob("[!.]*/") if folder.name not in ("target", "docs"))
+    files = (file for folder in folders for file in folder.rglob("*") if file.is_file())
+    return [file for file in files if not {"target", "__pycache__"} & set(file.relative_to(ROOT).parts)]
 
 
 def product_text():
