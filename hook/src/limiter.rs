@@ -51,3 +51,25 @@ fn is_intact(path: &Path) -> io::Result<bool> {
     }
     Ok(true)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_intact_only_with_every_byte_and_no_more() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(NAME);
+        let passes = |bytes: &[u8]| {
+            disk::write(&path, bytes, MODE).unwrap();
+            is_intact(&path).unwrap()
+        };
+        assert!(passes(BYTES));
+        assert!(!passes(&[BYTES, b"\0"].concat()));
+        for at in [0, BYTES.len() / 2, BYTES.len() - 1] {
+            let mut damaged = BYTES.to_vec();
+            damaged[at] ^= 1;
+            assert!(!passes(&damaged), "{at}");
+        }
+    }
+}
