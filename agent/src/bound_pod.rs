@@ -65,7 +65,7 @@ fn counted(spec: &PodSpec) -> Bytes {
     most.max(sidecars + spec.containers.iter().map(asked).sum())
 }
 
-/// None if the shim would refuse the pod.
+/// Empty if the shim would refuse the pod.
 fn requests(pod: &Pod, default: &Request) -> Vec<Request> {
     gpuslice_model::pod::requests(pod.annotations(), default).unwrap_or_default().into_values().collect()
 }

@@ -40,19 +40,19 @@ pub fn assess<'a>(terms: &Terms, cards: Option<&Cards>, bound_pods: &'a [BoundPo
     let unplaced = bound_pods.iter().filter(|bound_pod| !cards.placed.contains(&bound_pod.uid));
     let (arriving, waiting): (Vec<&BoundPod>, _) =
         unplaced.partition(|bound_pod| cards.place(terms, bound_pod).is_ok());
-    let largest = cards.placement(terms).rooms.iter().map(steady_free).max().unwrap_or_default();
+    let largest = cards.placement(terms).capacities.iter().map(steady_free).max().unwrap_or_default();
     // Sandboxes start in no known order, so all that are about to may take the largest card.
     let free = largest - arriving.iter().map(|bound_pod| bound_pod.counted).sum();
     Assessment { figure: Bytes::mib(bound.mib_rounded_up() + free.whole_mib()), waiting }
 }
 
-fn steady_free(room: &Capacity) -> Bytes {
-    room.capacity - room.reserved - Bytes(room.unmanaged_bytes.0.next_multiple_of(UNMANAGED_STEP.0))
+fn steady_free(capacity: &Capacity) -> Bytes {
+    capacity.reservable - capacity.reserved - Bytes(capacity.unmanaged_bytes.0.next_multiple_of(UNMANAGED_STEP.0))
 }
 
 impl Cards {
     fn placement<'a>(&'a self, terms: &'a Terms) -> Placement<'a> {
-        let mut placement = Placement::new(&terms, &self.inventory, &self.unmanaged_bytes, []);
+        let mut placement = Placement::new(terms, &self.inventory, &self.unmanaged_bytes, []);
         self.reserved.iter().for_each(|gpus| placement.take(gpus));
         placement
     }

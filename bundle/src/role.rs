@@ -2,7 +2,7 @@
 
 use gpuslice_model::application::{Grant, SliceRequest};
 use gpuslice_model::pod::Pod;
-use gpuslice_model::request::{DEFAULT_WEIGHT, Names, Priority, Request, slips};
+use gpuslice_model::request::{DEFAULT_WEIGHT, Names, Priority, Request, misspellings};
 use gpuslice_model::slice::Slice;
 use gpuslice_model::terms::Terms;
 use gpuslice_model::text::excerpt;
@@ -59,7 +59,7 @@ impl Role {
         let mut requests = gpuslice_model::pod::requests(&spec.annotations, default)?;
         let wanted = |(container, request)| of_pod(Pod { container, ..pod.clone() }, request);
         let Some(container) = &pod.container else {
-            slips::check_annotations(&spec.annotations)?;
+            misspellings::check_annotations(&spec.annotations)?;
             return Ok(if requests.is_empty() {
                 Self::NoGpu
             } else {
@@ -90,14 +90,14 @@ fn of_pod(pod: Pod, request: Request) -> SliceRequest {
 
 /// Whether there is a request to read. Nothing that a container says is an error unless it asks or is granted a GPU.
 fn needs_a_slice(spec: &Spec, via: Via, terms: &Terms) -> Result<bool> {
-    if Request::is_annotated(&spec.annotations) {
+    if Request::is_in_annotations(&spec.annotations) {
         return Ok(true);
     }
     match pod::read(&spec.annotations).map(|pod| pod.container) {
         Some(None) => Ok(false),
         Some(Some(name)) => granted_needs_a_slice(spec, via, Some(&name), terms),
         // Outside a pod, variables can ask for a GPU as well as limit one.
-        None => Ok(Request::is_in(&spec.variables)
+        None => Ok(Request::is_in_variables(&spec.variables)
             || foreign::claims(&spec.annotations, &spec.variables, None).contains(&Ok(true))
             || granted_needs_a_slice(spec, via, None, terms)?),
     }
@@ -113,11 +113,11 @@ fn granted_needs_a_slice(spec: &Spec, via: Via, name: Option<&str>, terms: &Term
     let ours = || Request::from_variables(&spec.variables, &Names::new()).map(|ours| only_limits(ours).asks());
     // A privileged container has every card's node without wanting any, and is as trusted as root.
     let is_bound = terms.bind_every_gpu() && !spec.privileged;
-    Ok(is_bound || is_claimed || (Request::is_in(&spec.variables) && ours()?))
+    Ok(is_bound || is_claimed || (Request::is_in_variables(&spec.variables) && ours()?))
 }
 
 fn check_names(spec: &Spec) -> Result<()> {
-    slips::check_annotations(&spec.annotations).and_then(|()| slips::check_variables(&spec.variables))
+    misspellings::check_annotations(&spec.annotations).and_then(|()| misspellings::check_variables(&spec.variables))
 }
 
 /// A container outside any pod, where whoever starts it wrote both annotations and variables.

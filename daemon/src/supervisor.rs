@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use gpuslice_host::config::Config;
+use gpuslice_host::config::{Config, Paths};
 use gpuslice_host::daemon::roles::{Role, Roles};
 use gpuslice_host::daemon::{dependants, error_path};
 use gpuslice_host::store::Store;
@@ -60,9 +60,9 @@ pub fn serve(config: &Config, supervisor: u32) -> Result<()> {
 }
 
 /// Leaves the error where the hook that waits for the daemon finds it.
-pub fn report(config: &Config, error: &anyhow::Error) {
+pub fn report(paths: Paths, error: &anyhow::Error) {
     log::error!("{error:#}");
-    let _ = fs::write(error_path(config.paths()), format!("{error:#}"));
+    let _ = fs::write(error_path(paths), format!("{error:#}"));
 }
 
 /// Asked at the start: after an upgrade, the kernel names the file that was replaced.
@@ -85,7 +85,7 @@ fn keep_running(program: &Path, need: &mut Need, stop: &Stop) -> Result<bool> {
         if !matches!(child.try_wait(), Ok(None)) && started.elapsed() > START_EVERY {
             started = Instant::now();
             // The host may be short of memory or of PIDs for now.
-            child = start().inspect_err(|error| report(need.config, error)).unwrap_or(child);
+            child = start().inspect_err(|error| report(need.config.paths(), error)).unwrap_or(child);
         }
     };
     // It has no state of its own, and may hang in the driver.

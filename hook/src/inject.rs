@@ -45,7 +45,7 @@ pub struct Sources {
 impl Sources {
     pub fn gather(config: &Config, slice: &Slice, member: &Member, ledger: ledger::Found) -> Result<Self> {
         check_mark()?;
-        let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(config)?)?)];
+        let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(&config.state_dir)?)?)];
         for (index, path) in config.preload.iter().enumerate() {
             libraries.push((format!("preload-{index}.so"), Tree::of_path(path)?));
         }

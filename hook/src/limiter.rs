@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use gpuslice_host::config::Config;
 use gpuslice_host::{disk, lock};
 use gpuslice_model::Result;
 
@@ -15,8 +14,8 @@ const MODE: u32 = 0o755;
 
 /// Puts the limiter in the state folder under a name made from its content, and gives its path. A file is only ever
 /// replaced or unlinked, never written to, so running containers keep the limiter that they have.
-pub fn unpack(config: &Config) -> Result<PathBuf> {
-    let folder = config.state_dir.join("lib");
+pub fn unpack(state_dir: &Path) -> Result<PathBuf> {
+    let folder = state_dir.join("lib");
     let path = folder.join(NAME);
     let is_there = || is_intact(&path).unwrap_or(false);
     if is_there() {

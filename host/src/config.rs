@@ -187,13 +187,13 @@ impl Config {
 
     /// Parses the text of the file at the absolute path `file`.
     pub fn parse(text: &str, file: &Path) -> Result<Self> {
-        let fault = |what: String| Error::host(format!("the config file {}: {what}", file.display()));
+        let fault = |error: Error| error.within(format_args!("the config file {}", file.display()));
         let text = text.trim_start_matches('\u{feff}');
         let mut config: Self = toml_edit::de::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let index = before.matches('\n').count();
             let cause = text.lines().nth(index).and_then(pasting_fault).map(|cause| format!(" ({cause})"));
-            fault(format!("line {}: {}{}", index + 1, error.message().trim(), cause.unwrap_or_default()))
+            fault(Error::host(format!("line {}: {}{}", index + 1, error.message().trim(), cause.unwrap_or_default())))
         })?;
         config.check().map_err(fault)?;
         config.resolve_paths(file.parent().unwrap_or(Path::new("/")));
@@ -201,12 +201,15 @@ impl Config {
         Ok(config)
     }
 
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<()> {
         if self.version != VERSION {
-            return Err(format!("it has version {}, and this gpuslice reads version {VERSION}", self.version));
+            return Err(Error::host(format!(
+                "it has version {}, and this gpuslice reads version {VERSION}",
+                self.version
+            )));
         }
         if self.default_request.request.count.is_some() {
-            return Err("default_request takes no count, which would take granted GPUs from a container".into());
+            return Err(Error::host("default_request takes no count, which would take granted GPUs from a container"));
         }
         let paths = [
             ("runtime", self.runtime.as_ref()),
@@ -215,10 +218,15 @@ impl Config {
             ("log_file", self.log_file.as_ref()),
         ];
         if let Some((key, _)) = paths.iter().find(|(_, path)| path.is_some_and(|path| path.as_os_str().is_empty())) {
-            return Err(format!("{key} is empty; write a path, or leave the key out for the default"));
+            return Err(
+                Error::host(format!("{key} is empty")).with_cure("write a path, or leave the key out for the default")
+            );
         }
         if let Some(mount) = self.mounts.iter().find(|mount| !mount.destination.is_absolute()) {
-            return Err(format!("the destination {} in mounts must be an absolute path", mount.destination.display()));
+            return Err(Error::host(format!(
+                "the destination {} in mounts must be an absolute path",
+                mount.destination.display()
+            )));
         }
         Ok(())
     }

@@ -120,22 +120,22 @@ pub struct ContainerGpu {
 }
 
 pub fn cards(terms: &Terms, cache: &DeviceCache, slices: &[Slice]) -> Vec<CardStatus> {
-    let status = |room: &Capacity| CardStatus {
-        uuid: room.card.uuid,
-        nvml_index: room.card.nvml_index,
-        minor: room.card.minor,
-        name: room.card.name.clone(),
+    let status = |capacity: &Capacity| CardStatus {
+        uuid: capacity.card.uuid,
+        nvml_index: capacity.card.nvml_index,
+        minor: capacity.card.minor,
+        name: capacity.card.name.clone(),
         driver_version: cache.inventory.driver_version.clone(),
-        memory_total_bytes: room.card.total_memory,
-        memory_reservable_bytes: room.capacity,
-        memory_reserved_bytes: room.reserved,
-        memory_outside_bytes: room.unmanaged_bytes,
-        memory_free_bytes: room.free(),
-        compute_reserved_percent: room.capped_percent,
-        slices: room.slices,
-        unusable: room.card.unusable.clone(),
+        memory_total_bytes: capacity.card.total_memory,
+        memory_reservable_bytes: capacity.reservable,
+        memory_reserved_bytes: capacity.reserved,
+        memory_outside_bytes: capacity.unmanaged_bytes,
+        memory_free_bytes: capacity.free(),
+        compute_reserved_percent: capacity.capped_percent,
+        slices: capacity.slices,
+        unusable: capacity.card.unusable.clone(),
     };
-    Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, slices).rooms.iter().map(status).collect()
+    Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, slices).capacities.iter().map(status).collect()
 }
 
 /// Looks at slices, which come from [`Store::slices`]. Make a new one for each pass: it keeps what it has seen.

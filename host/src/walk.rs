@@ -65,13 +65,13 @@ mod tests {
 
     #[test]
     fn it_finds_what_the_kernel_finds() {
-        let unmanaged_bytes = tempfile::tempdir().unwrap();
-        let top = unmanaged_bytes.path().join("root");
+        let outside = tempfile::tempdir().unwrap();
+        let top = outside.path().join("root");
         fs::create_dir_all(top.join("etc/deep")).unwrap();
         fs::write(top.join("etc/file"), "").unwrap();
-        fs::write(unmanaged_bytes.path().join("file"), "").unwrap();
+        fs::write(outside.path().join("file"), "").unwrap();
         let links = [("absolute", "/etc"), ("up", "../../.."), ("etc/relative", "deep"), ("loop", "loop")];
-        for (name, target) in links.into_iter().chain([("host", unmanaged_bytes.path().to_str().unwrap())]) {
+        for (name, target) in links.into_iter().chain([("host", outside.path().to_str().unwrap())]) {
             symlink(target, top.join(name)).unwrap();
         }
 

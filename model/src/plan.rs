@@ -90,9 +90,9 @@ fn propose_on(terms: &Terms, application: &Application, occupancy: Occupancy, is
                 proposal.had_choice |= choice.count < choice.cards.len();
                 proposal.reserves_memory |= gpus.iter().any(|gpu| gpu.memory.is_some());
                 for gpu in &gpus {
-                    let room = placement.room(gpu.uuid)?;
+                    let capacity = placement.capacity(gpu.uuid)?;
                     proposal.sets_a_limit |=
-                        if gpu.memory.is_some() { room.unreserved_slices > 0 } else { room.reserved.0 > 0 };
+                        if gpu.memory.is_some() { capacity.unreserved_slices > 0 } else { capacity.reserved.0 > 0 };
                 }
                 match existing {
                     Some(slice) => Slice { gpus, capacities: Vec::new(), ledger: None, ..slice.clone() },
@@ -283,4 +283,48 @@ fn member(
         log_file: application.log_file.clone(),
         attached: None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::moment::Moment;
+    use crate::testing::{inventory, request, slice};
+
+    #[test]
+    fn a_container_joins_the_slice_with_its_key_or_none() {
+        let slices = [slice(0, 4), slice(0, 2)];
+        let Member { container, holder, .. } = slice(0, 1).members.remove(0);
+        let join = |key: &str| {
+            let wanted = SliceRequest {
+                request: request("memory=8Gi"),
+                grant: Grant::Nothing,
+                pod: None,
+                joins: Some(key.into()),
+                tighter: Vec::new(),
+            };
+            let application = Application {
+                container: container.clone(),
+                owner: Owner::Container,
+                requests: vec![wanted],
+                can_change_gpus: true,
+                holder: holder.clone(),
+                arrived: Moment::ZERO,
+                pod: None,
+                log_level: None,
+                log_file: None,
+            };
+            let now = Occupancy {
+                inventory: &inventory(&[16]),
+                unmanaged_bytes: &BTreeMap::new(),
+                slices: &slices,
+                awaited: &BTreeSet::new(),
+            };
+            propose(&Terms::default(), &application, now, Issuer { created_at: 0, new_key: || "new".into() })
+        };
+
+        let joined = join(&slices[1].key).unwrap().slices.remove(0);
+        assert_eq!((&joined.key, &joined.gpus, joined.members.len()), (&slices[1].key, &slices[1].gpus, 2));
+        assert_eq!(join("ended").err().map(|error| error.kind), Some(ErrorKind::Refused));
+    }
 }

@@ -47,7 +47,7 @@ impl Rules {
     }
 
     /// The most that all slices together may reserve on the card.
-    pub fn capacity(&self, card: &Card) -> Bytes {
+    pub fn reservable(&self, card: &Card) -> Bytes {
         #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the ratio is from 1 to 100")]
         let thousandths = (self.overcommit * 1000.0).round() as u64;
         self.usable(card).scaled(thousandths, 1000)
@@ -100,7 +100,7 @@ impl From<RequestTable> for BTreeMap<String, Value> {
 }
 
 /// Refuses what `most`, the config's `max_request`, forbids whatever the card.
-pub fn check_most(request: &Request, gpus: usize, most: &Request) -> Result<()> {
+pub fn check_max_request(request: &Request, gpus: usize, most: &Request) -> Result<()> {
     fn within<T: PartialOrd + std::fmt::Display>(key: &str, asked: T, most: Option<T>) -> Result<()> {
         match most.filter(|most| asked > *most) {
             Some(most) => Err(Error::refused(format!("{key}={asked} is above this host's max_request"))

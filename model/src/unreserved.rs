@@ -33,8 +33,8 @@ impl Limits {
         self.less(slice, position, |capacity| if protects { capacity.unaccounted } else { Bytes(0) })
     }
 
-    /// The limit on a card that holds nothing unmanaged. The guard judges by this one: what a slice takes round the
-    /// limiter is unmanaged itself, and would count twice.
+    /// The limit on a card that holds nothing unaccounted. The guard judges by this one: what a slice takes round the
+    /// limiter is unaccounted itself, and would count twice.
     pub fn most(&self, slice: &Slice, position: usize) -> Option<Bytes> {
         self.less(slice, position, |_| Bytes(0))
     }
@@ -69,7 +69,7 @@ mod tests {
     }
 
     #[test]
-    fn unmanaged_memory_counts_only_beside_a_reservation_and_never_for_the_guard() {
+    fn unaccounted_memory_counts_only_beside_a_reservation_and_never_for_the_guard() {
         assert_eq!(limits(16, 3, &[]), (16, 16));
         assert_eq!(limits(16, 3, &[slice(0, 12)]), (1, 4));
     }

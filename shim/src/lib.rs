@@ -81,7 +81,7 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
             }
         }
         Verb::Delete { id } | Verb::Kill { id, .. } => {
-            stop(&config, &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
+            stop(Store::new(&config.state_dir), &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
         }
         // Such a call, as for the version, is how `doctor` learns whether containers could be made.
         Verb::Other if root.is_none() => Err(exec(&runtimes.for_create()?, arguments)),
@@ -91,7 +91,7 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
 
 /// Nothing here may fail or wait because of the config, a lock or the driver.
 fn stop(
-    config: &Config,
+    store: Store,
     runtimes: &Runtimes,
     container: &Container,
     verb: &Verb,
@@ -100,17 +100,17 @@ fn stop(
     let runtime = runtimes.that_made(&container.id)?;
     let mut next = Command::new(&runtime);
     next.args(arguments);
-    if !matches!(verb, Verb::Kill { stops: false, .. }) && admission::cancel(Store::new(&config.state_dir), container) {
+    if !matches!(verb, Verb::Kill { stops: false, .. }) && admission::cancel(store, container) {
         // The runtime has not heard of a container that waits, and would say so. It may have an older one by that ID.
         let _ = next.stderr(Stdio::null()).status();
         return Ok(ExitCode::SUCCESS);
     }
     // crun runs no poststop hook after a failed create, so a delete may be the last word of the container.
-    if !matches!(verb, Verb::Delete { .. }) || !admission::is_recorded(Store::new(&config.state_dir), container) {
+    if !matches!(verb, Verb::Delete { .. }) || !admission::is_recorded(store, container) {
         return Err(exec(&runtime, arguments));
     }
     let status = next.status().context(|| format!("cannot run {}", runtime.display()))?;
-    if let Err(error) = admission::reclaim(Store::new(&config.state_dir)) {
+    if let Err(error) = admission::reclaim(store) {
         log::warn!("a later command will release {}: {error}", container.id);
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));

@@ -52,6 +52,13 @@ def test_a_fault_of_the_driver_comes_with_its_cure(new_machine, options, check, 
     assert findings[-1]["status"] == "skipped"
 
 
+@pytest.mark.simulated("it needs a host with one card")
+def test_a_full_card_is_named_as_such(new_machine):
+    machine = new_machine("--cards", "16Gi")
+    machine.bundle(memory="100%").start()
+    assert "has room" in only_fault(examine(machine), "container")["cure"]
+
+
 def test_a_missing_next_runtime_comes_with_its_cure(machine):
     machine.gpuslice("install", "docker", "--engine-config", machine.folder / "docker.conf")
     machine.configure(runtime="/no/such/runc")

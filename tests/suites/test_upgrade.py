@@ -207,7 +207,9 @@ def test_a_container_that_joins_an_old_pod_shares_its_limit_with_the_old_limiter
     upgrade(installed)
     sidecar = start(installed, pod_container(machine, f"team/{old.id}/sidecar", memory="4Gi")).workload.with_context()
 
-    assert [entry["id"] for entry in machine.json("ps")] == [old.id]
+    (entry,) = machine.json("ps")
+    assert entry["id"] == old.id
+    assert [each["limiter_features"] for each in entry["containers"]] == [[], ["marked-ioctl", "shared-meter"]]
     assert not sidecar.can_take(2 * GiB)
     old.workload.do("free", block)
     sidecar.take(2 * GiB)

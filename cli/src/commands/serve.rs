@@ -26,9 +26,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut config = Config::load()?;
     config.guard = args.guard.unwrap_or(config.guard);
     match args.supervisor {
-        Some(parent) => supervisor::serve(&config, parent).inspect_err(|error| supervisor::report(&config, error)),
+        Some(parent) => {
+            supervisor::serve(&config, parent).inspect_err(|error| supervisor::report(config.paths(), error))
+        }
         None if args.supervise => {
-            supervisor::supervise(&config).inspect_err(|error| supervisor::report(&config, error))
+            supervisor::supervise(&config).inspect_err(|error| supervisor::report(config.paths(), error))
         }
         None => gpuslice_daemon::run(config, Some(args.listen), || Ok(())),
     }?;

@@ -3,6 +3,8 @@
 use std::process::Command;
 
 use gpuslice_host::config::{Config, PATH_VARIABLE};
+use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::store::Store;
 use gpuslice_model::cards::Inventory;
 use gpuslice_model::units::Bytes;
 
@@ -13,6 +15,7 @@ const CHECK: &str = "container";
 /// Room for a context, and little more, so that it fits on a busy host.
 const LIMIT: Bytes = Bytes::gib(1);
 const CUDA_ERROR_OUT_OF_MEMORY: i32 = 2;
+const MAKE_ROOM: &str = "try again when a card has room; `gpuslice gpus` shows what takes it";
 const SEE_THE_LOG: &str = "run a CUDA program under `gpuslice run` with log_level = \"debug\", and read why";
 
 pub fn check(config: &Config, inventory: &Inventory) -> Finding {
@@ -23,8 +26,18 @@ pub fn check(config: &Config, inventory: &Inventory) -> Finding {
         run_probe(config, limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
     match outcome {
         Ok(outcome) => judge(limit, &outcome),
-        Err(message) => Finding::fault(CHECK, format!("a slice of {limit} failed: {message}"), SEE_THE_LOG),
+        Err(message) => {
+            let cure = if is_full(config, limit) { MAKE_ROOM } else { SEE_THE_LOG };
+            Finding::fault(CHECK, format!("a slice of {limit} failed: {message}"), cure)
+        }
     }
+}
+
+fn is_full(config: &Config, limit: Bytes) -> bool {
+    let (Some(cache), Ok(slices)) = (DeviceCache::last(config.paths()), Store::new(&config.state_dir).slices()) else {
+        return false;
+    };
+    gpuslice_host::status::cards(&config.terms(), &cache, &slices).iter().all(|card| card.memory_free_bytes < limit)
 }
 
 fn run_probe(config: &Config, limit: Bytes) -> Result<String, String> {

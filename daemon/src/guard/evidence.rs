@@ -66,11 +66,8 @@ impl Watch {
 
         let observer = Observer::new(store);
         let slices = present.iter().map(|each| self.on_card(each, &observer.status(each.slice))).collect();
-        let unmanaged_bytes = by_owner.into_values().flatten().map(|(_, seen)| seen).collect();
-        Some((
-            present.iter().map(|each| each.slice).collect(),
-            Evidence { used: before.min(after), unmanaged_bytes, slices },
-        ))
+        let outsiders = by_owner.into_values().flatten().map(|(_, seen)| seen).collect();
+        Some((present.iter().map(|each| each.slice).collect(), Evidence { used: before.min(after), outsiders, slices }))
     }
 
     fn present<'a>(

@@ -44,7 +44,7 @@ pub struct Evidence {
     /// The card's own total.
     pub used: Bytes,
     /// NVML's figures for the processes of no slice.
-    pub unmanaged_bytes: Vec<Bytes>,
+    pub outsiders: Vec<Bytes>,
     pub slices: Vec<SliceOnCard>,
 }
 
@@ -80,15 +80,15 @@ impl Evidence {
     /// In the order of `slices`.
     pub fn excesses(&self) -> Vec<Option<Excess>> {
         let total = |of: fn(&SliceOnCard) -> Bytes| self.slices.iter().map(of).sum::<Bytes>();
-        let processes = self.unmanaged_bytes.len() + self.slices.iter().map(|slice| slice.listed.len()).sum::<usize>();
-        let unmanaged_bytes = self.unmanaged_bytes.iter().copied().sum::<Bytes>();
+        let processes = self.outsiders.len() + self.slices.iter().map(|slice| slice.listed.len()).sum::<usize>();
+        let outsiders = self.outsiders.iter().copied().sum::<Bytes>();
         let (likely, least) = (total(SliceOnCard::likely_use), total(SliceOnCard::least_use));
-        let seen = unmanaged_bytes + total(SliceOnCard::seen);
+        let seen = outsiders + total(SliceOnCard::seen);
         // A process that no ledger counts may have managed memory, which swells the card's total and is in no figure.
-        let uncounted = self.unmanaged_bytes.len() + self.slices.iter().map(SliceOnCard::uncounted).sum::<usize>();
+        let uncounted = self.outsiders.len() + self.slices.iter().map(SliceOnCard::uncounted).sum::<usize>();
         let rest = |slice: &SliceOnCard| Rest {
-            left: self.used - unmanaged_bytes - slack(processes + 1) - (likely - slice.likely_use()),
-            most: self.used - unmanaged_bytes - (least - slice.least_use()),
+            left: self.used - outsiders - slack(processes + 1) - (likely - slice.likely_use()),
+            most: self.used - outsiders - (least - slice.least_use()),
             importable: if uncounted > slice.uncounted() { seen - slice.seen() } else { Bytes(0) },
         };
         self.slices.iter().map(|slice| slice.excess(&rest(slice))).collect()
@@ -183,9 +183,9 @@ mod tests {
         judge_beside(&[], used, slices)
     }
 
-    fn judge_beside(unmanaged_bytes: &[u64], used: u64, slices: &[SliceOnCard]) -> Vec<Option<Option<u32>>> {
-        let unmanaged_bytes = unmanaged_bytes.iter().copied().map(Bytes::mib).collect();
-        let card = Evidence { used: Bytes::mib(used), unmanaged_bytes, slices: slices.into() };
+    fn judge_beside(outsiders: &[u64], used: u64, slices: &[SliceOnCard]) -> Vec<Option<Option<u32>>> {
+        let outsiders = outsiders.iter().copied().map(Bytes::mib).collect();
+        let card = Evidence { used: Bytes::mib(used), outsiders, slices: slices.into() };
         card.excesses().into_iter().map(|excess| excess.map(|excess| excess.culprit.map(|pid| pid.0))).collect()
     }
 

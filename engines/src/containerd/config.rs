@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use gpuslice_model::Error;
 use serde_json::Value;
 
 use crate::text::Source;
@@ -69,22 +70,21 @@ impl Config {
             _ => false,
         };
         let cure = "write a newer one with `containerd config migrate` (or `containerd config default`)";
+        let too_old = |key, why: &str| {
+            Err(Error::host(format!("{}, line {}: {why}", file.path.display(), at(key))).with_cure(cure).into())
+        };
         match &settings["version"] {
             Value::Null => match ["plugins", "disabled_plugins", "required_plugins"].into_iter().find(names_plugins) {
-                Some(key) => bail!(
-                    "{}, line {}: with no `version`, containerd reads `{key}` as config version 1, which gpuslice \
-                     does not edit; {cure}",
-                    file.path.display(),
-                    at(key)
+                Some(key) => too_old(
+                    key,
+                    &format!(
+                        "with no `version`, containerd reads `{key}` as config version 1, which gpuslice does not edit"
+                    ),
                 ),
                 None => Ok(None),
             },
             version => match version.as_u64() {
-                Some(1) => bail!(
-                    "{}, line {}: gpuslice does not edit config version 1; {cure}",
-                    file.path.display(),
-                    at("version")
-                ),
+                Some(1) => too_old("version", "gpuslice does not edit config version 1"),
                 Some(version @ 2..=4) => Ok(Some(version)),
                 _ => bail!(file.fault_on(at("version"), &format!("version = {version} is none of 2, 3 and 4"))),
             },

@@ -115,10 +115,10 @@ pub fn confirm(paths: Paths, terms: &Terms, slice: &Slice) -> Result<()> {
         let others = transaction.slices().iter().filter(|other| other.key != slice.key);
         let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, others);
         for gpu in &slice.gpus {
-            let (room, memory) = (placement.room(gpu.uuid)?, gpu.memory.unwrap_or_default());
-            if !room.admits(memory) {
-                let error =
-                    Error::no_room(format!("no GPU has {memory} free ({})", room.describe())).with_cure(NO_ROOM_CURE);
+            let (capacity, memory) = (placement.capacity(gpu.uuid)?, gpu.memory.unwrap_or_default());
+            if !capacity.admits(memory) {
+                let error = Error::no_room(format!("no GPU has {memory} free ({})", capacity.describe()))
+                    .with_cure(NO_ROOM_CURE);
                 transaction.drop_members(|member| slice.members.iter().any(|ours| ours.key == member.key));
                 return Err(error);
             }

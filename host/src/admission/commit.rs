@@ -21,7 +21,7 @@ use crate::store::{Store, Transaction, ledger};
 
 type ByCard = BTreeMap<Uuid, Bytes>;
 
-/// A fall in unmanaged memory that is less than this is not worth new policies.
+/// A change in unaccounted memory that is less than this is not worth new policies.
 const SMALLEST_CHANGE: Bytes = Bytes::mib(32);
 
 /// The device cache, with what slices without `memory` hold now in place of what they held when it was taken.
@@ -117,11 +117,11 @@ fn save_and_check(
     let now = with_ledgers(transaction, cache);
     let placement = Placement::new(terms, &now.inventory, &now.unmanaged_bytes, transaction.slices());
     for card in cards().filter(|&card| new.reserved(card) > old.reserved(card)) {
-        let room = placement.room(card)?;
+        let capacity = placement.capacity(card)?;
         if now.unreserved_bytes.get(&card) > cache.unreserved_bytes.get(&card)
-            && room.reserved + room.unmanaged_bytes > room.capacity
+            && capacity.reserved + capacity.unmanaged_bytes > capacity.reservable
         {
-            let index = room.card.nvml_index;
+            let index = capacity.card.nvml_index;
             return Err(Error::no_room(format!("a slice with no memory limit has just taken the room on GPU {index}")));
         }
     }
@@ -136,11 +136,12 @@ fn measured(slice: &Slice, terms: &Terms, cache: &DeviceCache, unaccounted: &ByC
             return Some(CardFigures { unaccounted, ..kept });
         }
         let (card, rules) = (cache.inventory.card(gpu.uuid).ok()?, &terms.placement);
-        Some(CardFigures { usable: rules.usable(card), reservable: rules.capacity(card), unaccounted })
+        Some(CardFigures { usable: rules.usable(card), reservable: rules.reservable(card), unaccounted })
     };
     Slice { capacities: slice.gpus.iter().enumerate().map_while(capacity).collect(), ..slice.clone() }
 }
 
+/// The unmanaged memory that is not in the ledger of a slice with no `memory` either.
 fn unaccounted(cache: &DeviceCache) -> ByCard {
     let unreserved_bytes = |card| cache.unreserved_bytes.get(card).copied().unwrap_or_default();
     cache
@@ -170,7 +171,7 @@ fn can_publish(store: Store, slice: &Slice) -> bool {
     slice.tenants().all(|member| member.attached.is_none() || open(store.policy_path(slice, member)).is_ok())
 }
 
-/// What a slice holds above its limit is unmanaged, and no device cache has shown it under the new limit yet.
+/// What a slice holds above its limit is unaccounted, and no device cache has shown it under the new limit yet.
 fn follow_changed_limits(unaccounted: &mut ByCard, store: Store, before: &[Slice], after: &[Slice]) {
     let ledgers = ledger::Reader::new(store);
     for old in before {

@@ -4,7 +4,7 @@ use gpuslice_model::find::find;
 use gpuslice_model::moment::Moment;
 use gpuslice_model::placement::Placement;
 use gpuslice_model::request::Request;
-use gpuslice_model::rules::check_most;
+use gpuslice_model::rules::check_max_request;
 use gpuslice_model::slice::{self, Slice};
 use gpuslice_model::terms::Terms;
 use gpuslice_model::units::Bytes;
@@ -83,7 +83,7 @@ fn apply(
 fn changed(slice: &Slice, change: &Request, placement: &Placement, terms: &Terms, used: &[Bytes]) -> Result<Slice> {
     let request = change.clone().or(&slice.as_request());
     request.check_lists(slice.gpus.len())?;
-    check_most(&request, slice.gpus.len(), &terms.max_request)?;
+    check_max_request(&request, slice.gpus.len(), &terms.max_request)?;
 
     let mut after = slice.clone();
     after.earlier_memory.resize(slice.gpus.len(), Bytes(0));
@@ -93,16 +93,16 @@ fn changed(slice: &Slice, change: &Request, placement: &Placement, terms: &Terms
             gpu.compute = request.compute_at(position);
             continue;
         }
-        let room = placement.room(gpu.uuid)?;
-        let part = placement.part(&request, position, room.card)?;
+        let capacity = placement.capacity(gpu.uuid)?;
+        let part = placement.part(&request, position, capacity.card)?;
         let earlier = &mut after.earlier_memory[position];
-        *earlier = gpu.memory.unwrap_or(room.card.memory).max(*earlier);
+        *earlier = gpu.memory.unwrap_or(capacity.card.memory).max(*earlier);
         // What the slice holds beyond its limit, or with none, is counted as outside memory. A limit takes that over.
         let limit = gpu.memory.unwrap_or_default();
-        let held = limit + (used[position].min(*earlier) - limit).min(room.unmanaged_bytes);
+        let held = limit + (used[position].min(*earlier) - limit).min(capacity.unmanaged_bytes);
         let growth = part.memory.unwrap_or_default() - held;
-        if !room.admits(growth) {
-            let free = room.describe();
+        if !capacity.admits(growth) {
+            let free = capacity.describe();
             return Err(Error::no_room(format!("no room for {growth} more ({free})"))
                 .with_cure("ask for less, or shrink another slice"));
         }

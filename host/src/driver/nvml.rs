@@ -38,7 +38,8 @@ impl Nvml {
             ))
             .with_cure("reboot, or load the module anew"));
         }
-        nvml.map(Self).context(|| format!("NVML ({}) does not start; see whether nvidia-smi works", library.display()))
+        let started = nvml.map(Self).context(|| format!("NVML ({}) does not start", library.display()));
+        started.map_err(|error| error.with_cure("see whether nvidia-smi works"))
     }
 
     pub fn driver_version(&self) -> Result<String> {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use gpuslice_model::settings::Settings;
 use gpuslice_model::slice::{Member, Slice};
-use gpuslice_model::{Context, Result};
+use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::{Policy, policy_file};
 use nix::libc;
 
@@ -21,7 +21,9 @@ pub fn publish(path: &Path, policy: &Policy, in_use: bool) -> Result<()> {
     // A container's root owns the file too, and could hold a lease on it. The caller has the lock of the whole host.
     match OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            Err("a process of the container holds a lease on it; end that process").context(describe)
+            Err(Error::host("a process of the container holds a lease on it")
+                .within(describe())
+                .with_cure("end that process"))
         }
         Err(error) if error.kind() == ErrorKind::NotFound && !in_use => {
             disk::write(path, &policy_file::create(policy).context(describe)?, 0o644)

@@ -10,7 +10,7 @@ use gpuslice_region::MAX_GPUS;
 
 use crate::cards::{Card, Inventory};
 use crate::request::{Devices, Request};
-use crate::rules::{Strategy, check_most};
+use crate::rules::{Strategy, check_max_request};
 use crate::slice::{GpuSlice, Slice};
 use crate::terms::Terms;
 use crate::text::excerpt;
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone)]
 pub struct Capacity<'a> {
     pub card: &'a Card,
-    pub capacity: Bytes,
+    pub reservable: Bytes,
     pub reserved: Bytes,
     /// In use, and covered by no reservation.
     pub unmanaged_bytes: Bytes,
@@ -36,7 +36,7 @@ pub struct Capacity<'a> {
 
 impl Capacity<'_> {
     pub fn free(&self) -> Bytes {
-        self.capacity - self.reserved - self.unmanaged_bytes
+        self.reservable - self.reserved - self.unmanaged_bytes
     }
 
     /// Whether so much more can be reserved now.
@@ -56,7 +56,7 @@ impl Capacity<'_> {
 /// The host's cards with what is taken on each, in NVML's order.
 pub struct Placement<'a> {
     pub inventory: &'a Inventory,
-    pub rooms: Vec<Capacity<'a>>,
+    pub capacities: Vec<Capacity<'a>>,
     terms: &'a Terms,
 }
 
@@ -75,9 +75,9 @@ impl<'a> Placement<'a> {
         unmanaged_bytes: &BTreeMap<Uuid, Bytes>,
         slices: impl IntoIterator<Item = &'s Slice>,
     ) -> Self {
-        let room = |card| Capacity {
+        let capacity = |card| Capacity {
             card,
-            capacity: terms.placement.capacity(card),
+            reservable: terms.placement.reservable(card),
             reserved: Bytes(0),
             unmanaged_bytes: unmanaged_bytes.get(&card.uuid).copied().unwrap_or_default(),
             slices: 0,
@@ -85,30 +85,30 @@ impl<'a> Placement<'a> {
             capped_percent: 0,
             awaited: false,
         };
-        let mut placement = Self { inventory, rooms: inventory.cards.iter().map(room).collect(), terms };
+        let mut placement = Self { inventory, capacities: inventory.cards.iter().map(capacity).collect(), terms };
         slices.into_iter().for_each(|slice| placement.take(&slice.gpus));
         placement
     }
 
     pub fn with_queue(mut self, awaited: &BTreeSet<Uuid>) -> Self {
-        self.rooms.iter_mut().for_each(|room| room.awaited = awaited.contains(&room.card.uuid));
+        self.capacities.iter_mut().for_each(|capacity| capacity.awaited = awaited.contains(&capacity.card.uuid));
         self
     }
 
     /// Counts a slice as placed.
     pub fn take(&mut self, gpus: &[GpuSlice]) {
-        for room in &mut self.rooms {
-            let Some(gpu) = gpus.iter().find(|gpu| gpu.uuid == room.card.uuid) else { continue };
-            room.reserved = room.reserved + gpu.memory.unwrap_or_default();
-            room.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
-            room.slices += 1;
-            room.unreserved_slices += usize::from(gpu.memory.is_none());
+        for capacity in &mut self.capacities {
+            let Some(gpu) = gpus.iter().find(|gpu| gpu.uuid == capacity.card.uuid) else { continue };
+            capacity.reserved = capacity.reserved + gpu.memory.unwrap_or_default();
+            capacity.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
+            capacity.slices += 1;
+            capacity.unreserved_slices += usize::from(gpu.memory.is_none());
         }
     }
 
-    pub fn room(&self, card: Uuid) -> Result<&Capacity<'a>> {
-        let room = self.rooms.iter().find(|room| room.card.uuid == card);
-        room.ok_or_else(|| Error::host(format!("the card {card} is no longer on this host")))
+    pub fn capacity(&self, card: Uuid) -> Result<&Capacity<'a>> {
+        let capacity = self.capacities.iter().find(|capacity| capacity.card.uuid == card);
+        capacity.ok_or_else(|| Error::host(format!("the card {card} is no longer on this host")))
     }
 
     /// The request's `devices`, else those that the engine granted, else any.
@@ -125,7 +125,7 @@ impl<'a> Placement<'a> {
                 .with_cure(format!("write {most} or less")));
         }
         request.check_lists(count)?;
-        check_most(request, count, &self.terms.max_request)?;
+        check_max_request(request, count, &self.terms.max_request)?;
         Ok(Choice { ordered: named.is_some() && count == cards.len(), cards, count })
     }
 
@@ -194,40 +194,42 @@ impl<'a> Placement<'a> {
             let mut fault = None;
             let mut fits = Vec::new();
             for card in cards {
-                let room = self.room(card.uuid)?;
+                let capacity = self.capacity(card.uuid)?;
                 match self.part(request, position, card) {
-                    Ok(part) if !now || self.admits(room, &part) => fits.push((room, part)),
+                    Ok(part) if !now || self.admits(capacity, &part) => fits.push((capacity, part)),
                     Ok(_) => {}
                     Err(error) => fault = fault.or(Some(error)),
                 }
             }
-            let best = fits.into_iter().min_by_key(|(room, part)| self.rank(room, part));
+            let best = fits.into_iter().min_by_key(|(capacity, part)| self.rank(capacity, part));
             parts.insert(position, best.ok_or(fault.unwrap_or(Error::no_room("")))?.1);
         }
         Ok(parts.into_values().collect())
     }
 
     /// A slice with no `memory` gets what is unreserved, which must hold a context.
-    fn admits(&self, room: &Capacity, part: &GpuSlice) -> bool {
-        part.memory.map_or(room.capacity - room.reserved >= self.terms.placement.min_memory, |size| room.admits(size))
+    fn admits(&self, capacity: &Capacity, part: &GpuSlice) -> bool {
+        part.memory.map_or(capacity.reservable - capacity.reserved >= self.terms.placement.min_memory, |size| {
+            capacity.admits(size)
+        })
     }
 
     /// Lower is better. Memory that a card really has comes before overcommit, which is spread evenly. Then a card that
     /// can honour the cap beside its others beats one that cannot.
-    fn rank(&self, room: &Capacity, part: &GpuSlice) -> impl Ord + use<> {
+    fn rank(&self, capacity: &Capacity, part: &GpuSlice) -> impl Ord + use<> {
         let rules = &self.terms.placement;
-        let (usable, taken) = (rules.usable(room.card), room.reserved + room.unmanaged_bytes);
+        let (usable, taken) = (rules.usable(capacity.card), capacity.reserved + capacity.unmanaged_bytes);
         let wanted = taken + part.memory.unwrap_or(rules.min_memory);
         let overcommitted = (wanted > usable).then(|| wanted.scaled(1000, usable.0));
-        let crowded = part.compute.is_some_and(|cap| room.capped_percent + u32::from(cap.0) > 100);
+        let crowded = part.compute.is_some_and(|cap| capacity.capped_percent + u32::from(cap.0) > 100);
         let free = (usable - taken).0;
         let fit = match (part.memory, rules.strategy) {
             (Some(_), Strategy::Binpack) => (free, 0),
-            (Some(_), Strategy::Spread) => (u64::MAX - free, room.slices as u64),
+            (Some(_), Strategy::Spread) => (u64::MAX - free, capacity.slices as u64),
             // It reserves nothing, so packing would put every such slice on one card.
-            (None, _) => (room.slices as u64, u64::MAX - free),
+            (None, _) => (capacity.slices as u64, u64::MAX - free),
         };
-        (overcommitted, crowded, fit, room.card.nvml_index)
+        (overcommitted, crowded, fit, capacity.card.nvml_index)
     }
 
     fn no_room(&self, choice: &Choice, parts: &[GpuSlice]) -> Error {
@@ -236,9 +238,12 @@ impl<'a> Placement<'a> {
             parts.iter().map(|part| part.memory.map_or_else(for_a_context, |size| size.to_string())).collect();
         sizes.dedup();
         let sizes = sizes.join(" and ");
-        let rooms = self.rooms.iter().filter(|room| choice.cards.contains(&room.card) && room.card.unusable.is_none());
-        let rooms = rooms.map(Capacity::describe).collect::<Vec<_>>().join(", ");
+        let capacities = self
+            .capacities
+            .iter()
+            .filter(|capacity| choice.cards.contains(&capacity.card) && capacity.card.unusable.is_none());
+        let capacities = capacities.map(Capacity::describe).collect::<Vec<_>>().join(", ");
         let subject = if choice.count == 1 { "no GPU has".into() } else { format!("no {} GPUs have", choice.count) };
-        Error::no_room(format!("{subject} {sizes} free ({rooms})"))
+        Error::no_room(format!("{subject} {sizes} free ({capacities})"))
     }
 }

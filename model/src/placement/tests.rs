@@ -155,11 +155,11 @@ proptest! {
         let inventory = inventory(&[16, 24, 24]);
         let mut placement = Placement::new(&config, &inventory, &BTreeMap::new(), []);
         for (gib, count) in requests {
-            let with_room = placement.rooms.iter().filter(|room| room.free() >= Bytes::gib(gib)).count();
+            let with_room = placement.capacities.iter().filter(|capacity| capacity.free() >= Bytes::gib(gib)).count();
             let placed = place_on(&placement, &format!("memory={gib}Gi count={count}"));
             prop_assert_eq!(placed.as_ref().map(Vec::len).ok(), (with_room >= count).then_some(count));
             placement.take(&placed.unwrap_or_default());
-            prop_assert!(placement.rooms.iter().all(|room| room.reserved <= room.card.memory));
+            prop_assert!(placement.capacities.iter().all(|capacity| capacity.reserved <= capacity.card.memory));
         }
     }
 }

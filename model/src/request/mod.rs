@@ -1,7 +1,7 @@
 //! What was asked for, before it meets the host's cards.
 
 mod keys;
-pub mod slips;
+pub mod misspellings;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -48,7 +48,7 @@ impl Request {
             "count" => value::count(text).map(|count| self.count = Some(count)),
             "wait" => value::duration(text).map(|wait| self.wait = Some(wait)),
             _ => {
-                let nearest = slips::nearest_key(key).map(|key| format!(", and the nearest is {key}"));
+                let nearest = misspellings::nearest_key(key).map(|key| format!(", and the nearest is {key}"));
                 Err(format!("there is no such key{}; the keys are {}", nearest.unwrap_or_default(), KEYS.join(", ")))
             }
         };
@@ -87,12 +87,12 @@ impl Request {
     }
 
     /// Whether these variables ask for a slice, in values that can be read or not.
-    pub fn is_in(variables: &Names) -> bool {
+    pub fn is_in_variables(variables: &Names) -> bool {
         KEYS.into_iter().any(|key| key != "wait" && variables.contains_key(&variable_of(key)))
     }
 
     /// Whether these annotations ask for a slice, in keys and values that can be read or not.
-    pub fn is_annotated(annotations: &Names) -> bool {
+    pub fn is_in_annotations(annotations: &Names) -> bool {
         annotations.keys().filter_map(|name| name.strip_prefix(ANNOTATION_PREFIX)).any(|key| key != "wait")
     }
 

@@ -72,7 +72,7 @@ def test_a_slip_beside_a_sound_request_is_refused(machine):
     assert "the nearest is memory" in refusal(machine, machine.bundle(mem="4g"))
 
 
-def test_variables_that_are_rightly_there_are_no_slips(machine):
+def test_variables_that_are_rightly_there_are_not_refused(machine):
     names = ["TEST_BIN", "SERVICE_HOST", "PORT", "METRICS_SERVICE_PORT_METRICS", "METRICS_PORT_9410_TCP_ADDR"]
     env = {f"GPUSLICE_{name}": "1" for name in names} | {"GPUSLICE_LOG_LEVEL": "off", "GPU_SLICE_SIZE": "1g.5gb"}
 
