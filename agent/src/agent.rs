@@ -9,6 +9,7 @@ use gpuslice_host::clock;
 use gpuslice_host::config::{Config, Paths};
 use gpuslice_host::devices::DeviceCache;
 use gpuslice_host::store::Store;
+use gpuslice_model::terms::Terms;
 use gpuslice_model::units::Bytes;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, PostParams};
@@ -136,7 +137,7 @@ impl Agent {
 
     /// A fault is logged once, and not at each look.
     fn cards(&mut self) -> Option<Cards> {
-        let cards = read_cards(self.config.paths(), self.config.allow_unchecked_driver);
+        let cards = read_cards(self.config.paths(), &self.config.terms());
         let fault = cards.as_ref().err().map(ToString::to_string);
         if let Some(fault) = fault.as_ref().filter(|_| fault != self.driver_fault) {
             eprintln!("gpuslice: this node offers no GPU memory for now: {fault}");
@@ -146,14 +147,12 @@ impl Agent {
     }
 }
 
-fn read_cards(paths: Paths, allow_unchecked_driver: bool) -> Result<Cards> {
+fn read_cards(paths: Paths, terms: &Terms) -> Result<Cards> {
     let age = |cache: &DeviceCache| clock::now().0.checked_sub(cache.taken.0).map(Duration::from_nanos);
     let cache = DeviceCache::last(paths).filter(|cache| age(cache).is_some_and(|age| age < OLDEST_CACHE));
     let DeviceCache { inventory, unmanaged_bytes, .. } =
         cache.context("the driver has not answered lately; see the log of the container `serve`")?;
-    if !allow_unchecked_driver {
-        inventory.check_driver()?;
-    }
+    terms.check_driver(&inventory)?;
     let slices = Store::new(paths.state_dir).recorded()?;
     let placed = slices.iter().filter_map(|slice| Some(slice.pod.as_ref()?.uid.clone())).collect();
     Ok(Cards { inventory, unmanaged_bytes, placed, reserved: slices.into_iter().map(|slice| slice.gpus).collect() })

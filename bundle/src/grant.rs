@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use gpuslice_model::Result;
-use gpuslice_model::application::Grant;
+use gpuslice_model::application::{Grant, VISIBLE_DEVICES};
 use gpuslice_model::request::{Device, Devices, bad_value};
 use gpuslice_model::units::Minor;
 use oci_spec::runtime::LinuxDeviceType;
 
 use crate::spec::Spec;
 
-pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// Where the device plugin's volume-mounts strategy names each GPU.
 pub const GRANT_MOUNTS: &str = "/var/run/nvidia-container-devices";
 

@@ -12,6 +12,6 @@ mod spec;
 mod tests;
 
 pub use application::application;
-pub use grant::{GRANT_MOUNTS, VISIBLE_DEVICES, Via, card_minor};
+pub use grant::{GRANT_MOUNTS, Via, card_minor};
 pub use role::Role;
 pub use spec::{CONFIG_FILE, LARGEST_CONFIG, Spec, is_tmpfs, read};

@@ -1,5 +1,5 @@
 use gpuslice_model::Result;
-use gpuslice_model::application::Grant;
+use gpuslice_model::application::{Grant, VISIBLE_DEVICES};
 use gpuslice_model::request::Request;
 use gpuslice_model::terms::Terms;
 use gpuslice_model::testing::{names, request};

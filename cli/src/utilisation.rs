@@ -4,7 +4,7 @@
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use gpuslice_host::config::Config;
@@ -43,10 +43,7 @@ fn ask(config: &Config, slices: &mut [SliceStatus]) -> Result<Vec<Option<f64>>> 
         kill(child, Signal::SIGKILL)?;
     }
     // Where PID 1 reaps no orphans, each command would leave a zombie.
-    let began = Instant::now();
-    while waitpid(child, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) && began.elapsed() < TIMEOUT / 4 {
-        process::pause_since(began);
-    }
+    process::wait_until(TIMEOUT / 4, || Ok(waitpid(child, Some(WaitPidFlag::WNOHANG)) != Ok(WaitStatus::StillAlive)))?;
     Ok(serde_json::from_slice(&bytes)?)
 }
 

@@ -4,12 +4,14 @@ use gpuslice_bundle::{Role, Spec, Via};
 use gpuslice_host::admission::{self, Attached};
 use gpuslice_host::config::Config;
 use gpuslice_host::devices::DeviceCache;
+use gpuslice_host::runtime::{HOOK, SHIM};
 use gpuslice_host::store::Store;
 use gpuslice_host::{cgroup, clock, daemon, process};
 use gpuslice_model::cards::Inventory;
 use gpuslice_model::slice::{Attachment, Container, Slice};
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Error, Result, ordinals};
+use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 
 use crate::inject::{Sources, inject};
 
@@ -51,6 +53,9 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
     };
 
     // Mount the limiter, the policy and the ledger.
+    if container.root.is_some() {
+        check_mark()?;
+    }
     let sources = Sources::gather(config, &slice, &member, ledger)?;
     if let Some(why) = inject(pid, &container.bundle.join(&spec.root), &spec, sources)? {
         log::info!("{}: {why}, so it does not load the limiter", container.id);
@@ -62,6 +67,16 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
 
     // A slice with no shim needs the guard.
     daemon::ensure(config.paths(), config.guard, &slice)
+}
+
+/// A shim of another release may have added no seccomp rule, or one that this limiter does not pass.
+fn check_mark() -> Result<()> {
+    if std::env::var(MARK_VARIABLE).ok() != Some(MARKED.to_string()) {
+        return Err(
+            Error::host(format!("{SHIM} and {HOOK} are of different releases")).with_cure("install gpuslice again")
+        );
+    }
+    Ok(())
 }
 
 /// What the kernel says of the new container, and how CUDA will number its cards.

@@ -11,13 +11,11 @@ use gpuslice_bundle::Spec;
 use gpuslice_bundle::foreign::{is_hami_limiter, preload_without_hami};
 use gpuslice_host::config::Config;
 use gpuslice_host::ld_cache;
-use gpuslice_host::runtime::{HOOK, ROOT_ARGUMENT, SHIM};
 use gpuslice_host::store::{Store, ledger};
 use gpuslice_model::slice::{Member, Slice};
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::ld_cache::LIMITER_FOR_OTHER_LOADERS;
-use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, POLICY_FILE};
 use nix::sys::stat::{Mode, umask};
 use rustix::fs::{fstat, symlinkat};
@@ -44,7 +42,6 @@ pub struct Sources {
 
 impl Sources {
     pub fn gather(config: &Config, slice: &Slice, member: &Member, ledger: ledger::Found) -> Result<Self> {
-        check_mark()?;
         let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(&config.state_dir)?)?)];
         for (index, path) in config.preload.iter().enumerate() {
             libraries.push((format!("preload-{index}.so"), Tree::of_path(path)?));
@@ -58,17 +55,6 @@ impl Sources {
             extra: extra.collect::<Result<_>>()?,
         })
     }
-}
-
-/// A shim of another release may have added no seccomp rule, or one that this limiter does not pass.
-fn check_mark() -> Result<()> {
-    let after_shim = std::env::args_os().any(|argument| argument.as_bytes().starts_with(ROOT_ARGUMENT.as_bytes()));
-    if after_shim && std::env::var(MARK_VARIABLE).ok() != Some(MARKED.to_string()) {
-        return Err(
-            Error::host(format!("{SHIM} and {HOOK} are of different releases")).with_cure("install gpuslice again")
-        );
-    }
-    Ok(())
 }
 
 /// Gives the reason if the container's program will not load the limiter all the same.

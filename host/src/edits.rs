@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use gpuslice_model::application::VISIBLE_DEVICES;
 use gpuslice_model::cards::{Card, DriverFile};
 use gpuslice_model::request::Names;
 use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
@@ -12,8 +13,6 @@ use crate::config::PATH_VARIABLE;
 use crate::driver::nodes::DeviceNode;
 use crate::runtime::{HOOK, ROOT_ARGUMENT};
 
-/// Tells NVIDIA's toolkit which cards to add.
-const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const USR_BIN: &str = "/usr/bin";
 
 #[derive(Debug, Default, PartialEq, Eq)]

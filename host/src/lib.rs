@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod budget;
+pub mod byte_lock;
 pub mod cgroup;
 pub mod clock;
 pub mod config;

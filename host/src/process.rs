@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, ExitStatus};
 use std::sync::LazyLock;
@@ -20,6 +21,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use crate::clock::{self, hosts_ticks};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+/// The flag in `/proc/PID/stat` of a thread that is on its way out.
+const PF_EXITING: u64 = 4;
 
 /// Empty if it cannot be read, as where `/proc` is mounted with `subset=pid`.
 pub fn boot_id() -> &'static str {
@@ -92,6 +95,23 @@ pub fn pause_since(began: Instant) {
     std::thread::sleep((began.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(10)));
 }
 
+/// Whether the condition came true in time.
+pub fn wait_until(longest: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let started = Instant::now();
+    while !condition()? {
+        if started.elapsed() > longest {
+            return Ok(false);
+        }
+        pause_since(started);
+    }
+    Ok(true)
+}
+
+/// How a process ended, as a shell gives it. `None` if it has only stopped.
+pub fn shell_status(status: ExitStatus) -> Option<u8> {
+    status.code().or(status.signal().map(|signal| 128 + signal))?.try_into().ok()
+}
+
 /// `None` if the child has not ended in that time.
 pub fn wait_within(child: &mut Child, time: Duration) -> Option<ExitStatus> {
     let began = Instant::now();
@@ -107,8 +127,7 @@ pub fn wait_within(child: &mut Child, time: Duration) -> Option<ExitStatus> {
 /// When the process started, and what it is doing.
 fn stat(pid: HostPid) -> io::Result<(u64, Activity)> {
     let text = read(format!("/proc/{pid}/stat"))?;
-    // The name before these fields is the process's own choice, and may hold anything.
-    let fields: Vec<&str> = text.rsplit(')').next().unwrap_or_default().split_ascii_whitespace().take(20).collect();
+    let fields: Vec<&str> = stat_fields(&text).take(20).collect();
     let start_ticks = fields.get(19).and_then(|ticks| ticks.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
     let activity = match (fields[0], fields[17]) {
         ("Z" | "X", "0" | "1") => Activity::Ended,
@@ -117,6 +136,18 @@ fn stat(pid: HostPid) -> io::Result<(u64, Activity)> {
         _ => Activity::Asleep,
     };
     Ok((hosts_ticks(start_ticks), activity))
+}
+
+/// Whether the process has ended or is ending. It then has no slot in the ledger, while the driver still lists it.
+pub fn is_exiting(pid: HostPid) -> bool {
+    let flags = |thread: fs::DirEntry| stat_fields(&read(thread.path().join("stat")).ok()?).nth(6)?.parse::<u64>().ok();
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(flags);
+    threads.all(|flags| flags & PF_EXITING != 0)
+}
+
+/// Those after the name, which is the process's own choice and may hold anything.
+fn stat_fields(stat: &str) -> impl Iterator<Item = &str> {
+    stat.rsplit(')').next().unwrap_or_default().split_ascii_whitespace()
 }
 
 /// The inode of the process's PID namespace.

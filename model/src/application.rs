@@ -7,6 +7,9 @@ use crate::process::Process;
 use crate::request::{Devices, Request};
 use crate::slice::Container;
 
+/// Tells NVIDIA's toolkit which cards to add.
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+
 /// The slices that one container needs. It gets all of them, or none.
 #[derive(Debug, Clone)]
 pub struct Application {

@@ -56,6 +56,11 @@ pub struct DriverFile {
     pub path: PathBuf,
 }
 
+/// The 580 of `580.95.05`.
+pub fn driver_branch(version: &str) -> Option<u32> {
+    version.split('.').next()?.parse().ok()
+}
+
 impl Inventory {
     pub fn card(&self, uuid: Uuid) -> Result<&Card> {
         let card = self.cards.iter().find(|card| card.uuid == uuid);
@@ -64,7 +69,7 @@ impl Inventory {
 
     /// Refuses a driver whose requests the limiter might misread.
     pub fn check_driver(&self) -> Result<()> {
-        let branch = self.driver_version.split('.').next().and_then(|branch| branch.parse().ok());
+        let branch = driver_branch(&self.driver_version);
         if branch.is_some_and(|branch| CHECKED_BRANCHES.contains(&branch)) {
             return Ok(());
         }

@@ -30,7 +30,7 @@ pub const LEDGER_FILE: &str = "ledger";
 /// What this release's limiter does beyond the first one's. The host notes these in a container's record, since a
 /// container keeps its limiter through upgrades, and must ask no more of it. Never reuse a name.
 pub const LIMITER_FEATURES: [&str; 2] = [
-    // It marks its calls to the driver, so the shim's seccomp rule can deny all others.
+    // It marks CUDA's first request, so the shim's seccomp rule can deny that request unmarked.
     "marked-ioctl",
     // The slice's meter is in the ledger, and outlasts each process.
     "shared-meter",

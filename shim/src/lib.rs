@@ -28,7 +28,6 @@ mod writer;
 use std::ffi::OsString;
 use std::fs::OpenOptions;
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
@@ -38,7 +37,7 @@ use gpuslice_bundle::pod;
 use gpuslice_host::config::Config;
 use gpuslice_host::events::Event;
 use gpuslice_host::store::Store;
-use gpuslice_host::{admission, devices, logger};
+use gpuslice_host::{admission, devices, logger, process};
 use gpuslice_model::slice::Container;
 use gpuslice_model::text::printable;
 use gpuslice_model::{Context, Error, Result};
@@ -113,8 +112,7 @@ fn stop(
     if let Err(error) = admission::reclaim(store) {
         log::warn!("a later command will release {}: {error}", container.id);
     }
-    let code = status.code().or(status.signal().map(|signal| 128 + signal));
-    Ok(code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    Ok(process::shell_status(status).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
 /// Engines lose a runtime's stderr, and show their user the last error in its `--log` file.

@@ -8,15 +8,17 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
+use gpuslice_host::process::shell_status;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpid, tcsetpgrp};
 
-use super::exit_status::{NOT_STARTED, shell_status};
 use super::signals::{self, Passed};
 
+/// The exit status when the container did not start, as in `docker run`.
+pub const NOT_STARTED: u8 = 125;
 /// Where this executable is mounted in the container. Started under that name, it is the init.
 pub const PATH: &str = "/dev/gpuslice-init";
 /// The program's stdin, stdout and stderr, and the socket to `gpuslice run`.

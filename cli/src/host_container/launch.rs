@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use anyhow::{Context, Result};
+use gpuslice_host::process::shell_status;
 use gpuslice_host::runtime::{self, SHIM};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
@@ -19,8 +20,8 @@ use nix::unistd::Pid;
 
 use super::bundle::Bundle;
 use super::complaint::Workarounds;
-use super::exit_status::{NOT_STARTED, shell_status};
 use super::init;
+use super::init::NOT_STARTED;
 use super::name::Name;
 use super::signals::Passed;
 

@@ -6,7 +6,6 @@
 
 mod bundle;
 mod complaint;
-mod exit_status;
 #[allow(unsafe_code)]
 pub mod init;
 #[allow(unsafe_code)]
@@ -20,13 +19,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use bundle::Bundle;
 use complaint::Workarounds;
-pub use exit_status::NOT_STARTED;
 use gpuslice_host::admission;
 use gpuslice_host::config::{Config, GuardAction};
 use gpuslice_host::process::random_key;
 use gpuslice_host::store::Store;
 use gpuslice_model::request::Names;
 use gpuslice_model::text::excerpt;
+pub use init::NOT_STARTED;
 use launch::{Launch, Outcome};
 use name::Name;
 

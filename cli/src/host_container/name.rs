@@ -5,7 +5,7 @@
 //! children, and tells who has it.
 
 use std::ffi::CString;
-use std::fs::{File, OpenOptions};
+use std::fs::OpenOptions;
 use std::hash::{DefaultHasher, Hasher};
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -13,20 +13,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use gpuslice_host::config::Config;
-use gpuslice_host::{disk, lock, process};
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::libc;
+use gpuslice_host::{byte_lock, disk, lock, process};
+use nix::fcntl::{OFlag, open};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
-use nix::unistd::Pid;
 
 /// How long a command that has just been killed may take to die.
 const DYING: Duration = Duration::from_secs(1);
 /// How long its runtime gets to end by itself, and then again after it is killed.
 const CLEARING_UP: Duration = Duration::from_secs(5);
-const READ: libc::c_short = 0;
-const WRITE: libc::c_short = 1;
-const UNLOCKED: libc::c_short = 2;
 
 #[derive(Clone)]
 pub struct Name {
@@ -50,7 +45,7 @@ impl Name {
         loop {
             // A command that lives has the lock on its bundle.
             let is_running = bundle.exists() && lock::try_take(&bundle).is_none();
-            match (name.holder(&file)?, began.elapsed()) {
+            match (byte_lock::holder(&file, name.byte)?, began.elapsed()) {
                 (_, waited) if is_running && waited > DYING => bail!("{id} is already running; choose another --name"),
                 _ if is_running => {}
                 (None, _) => return Ok(name),
@@ -70,19 +65,9 @@ impl Name {
     /// For the child that is about to become the runtime. It allocates nothing.
     pub fn hold(&self) -> nix::Result<()> {
         let file = open(self.file.as_c_str(), OFlag::O_RDONLY, Mode::empty())?;
-        fcntl(&file, FcntlArg::F_SETLK(&self.lock(READ)))?;
+        byte_lock::set(&file, self.byte, byte_lock::Mode::Shared)?;
         // Closing it would end the lock.
         let _ = file.into_raw_fd();
         Ok(())
-    }
-
-    fn holder(&self, file: &File) -> nix::Result<Option<Pid>> {
-        let mut lock = self.lock(WRITE);
-        fcntl(file, FcntlArg::F_GETLK(&mut lock))?;
-        Ok((lock.l_type != UNLOCKED).then_some(Pid::from_raw(lock.l_pid)))
-    }
-
-    fn lock(&self, kind: libc::c_short) -> libc::flock {
-        libc::flock { l_type: kind, l_whence: 0, l_start: self.byte, l_len: 1, l_pid: 0 }
     }
 }

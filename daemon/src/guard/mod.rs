@@ -137,7 +137,7 @@ impl<'a> Guard<'a> {
             let Some((slices, card)) = watch.examine(self.store, reading, &self.owners) else { continue };
             for (slice, excess) in slices.into_iter().zip(card.excesses()) {
                 let (Some(excess), Some(gpu)) = (excess, slice.on(reading.card)) else { continue };
-                if let Some(pid) = excess.culprit.filter(|&pid| signal::is_exiting(pid)) {
+                if let Some(pid) = excess.culprit.filter(|&pid| process::is_exiting(pid)) {
                     self.dying.insert(pid);
                     self.looks_again = true;
                     continue;

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use nvml_wrapper::enums::device::UsedGpuMemory;
-
 use gpuslice_host::driver::Nvml;
 use gpuslice_host::process;
-use gpuslice_model::cards::Card;
+use gpuslice_model::cards::{Card, driver_branch};
 use gpuslice_model::units::{Bytes, HostPid, Uuid};
 use gpuslice_model::{Context, Error, Result};
 
@@ -43,11 +41,7 @@ impl Reading {
         let compute = device.running_compute_processes().context(describe)?;
         // A process that is on both lists has one figure.
         let listed = compute.into_iter().chain(device.running_graphics_processes().unwrap_or_default());
-        let processes = listed.filter_map(|process| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some((HostPid(process.pid), Bytes(bytes))),
-            UsedGpuMemory::Unavailable => None,
-        });
-        Ok(Self { card: card.uuid, processes: processes.collect(), used: [before, used()?] })
+        Ok(Self { card: card.uuid, processes: Nvml::memory_figures(listed).collect(), used: [before, used()?] })
     }
 }
 
@@ -55,7 +49,7 @@ impl Reading {
 pub fn check_driver(nvml: &Nvml) -> Result<()> {
     nvml.check_process_list()?;
     let version = nvml.driver_version()?;
-    let branch = version.split('.').next().and_then(|branch| branch.parse::<u32>().ok());
+    let branch = driver_branch(&version);
     if branch.is_none_or(|branch| branch < TRANSLATES_PIDS) && process::own_pid_namespace() != FIRST_PID_NAMESPACE {
         return Err(Error::host(format!(
             "driver {version} lists processes by the PIDs of the machine's first PID namespace, which \

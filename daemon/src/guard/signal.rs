@@ -1,27 +1,11 @@
 //! Kills one process of one slice.
 
-use std::fs;
-
 use gpuslice_host::{cgroup, process};
 use gpuslice_model::slice::Slice;
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Context, Error, Result};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-
-/// The flag in `/proc/PID/stat` of a thread that is on its way out.
-const PF_EXITING: u64 = 4;
-
-/// Whether the process has ended or is ending. It then has no slot in the ledger, while the driver still lists it.
-pub fn is_exiting(pid: HostPid) -> bool {
-    let flags = |thread: fs::DirEntry| {
-        let stat = fs::read(thread.path().join("stat")).ok()?;
-        // The name before these fields is the process's own choice, and may hold anything.
-        String::from_utf8_lossy(&stat).rsplit(')').next()?.split_ascii_whitespace().nth(6)?.parse::<u64>().ok()
-    };
-    let mut threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(flags);
-    threads.all(|flags| flags & PF_EXITING != 0)
-}
 
 /// Returns false if the process had already ended.
 pub fn kill(slice: &Slice, pid: HostPid) -> Result<bool> {
@@ -60,12 +44,12 @@ mod tests {
     fn a_process_is_exiting_from_its_end_on_even_if_nobody_reaps_it() {
         let mut child = Command::new("sleep").arg("60").spawn().unwrap();
         let pid = HostPid(child.id());
-        assert!(!is_exiting(pid));
+        assert!(!process::is_exiting(pid));
         child.kill().unwrap();
         waitid(WaitId::Pid(Pid::from_child(&child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
-        assert!(is_exiting(pid));
+        assert!(process::is_exiting(pid));
         child.wait().unwrap();
-        assert!(is_exiting(pid));
+        assert!(process::is_exiting(pid));
     }
 
     #[test]

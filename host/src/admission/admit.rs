@@ -46,9 +46,7 @@ pub fn admit(
     cache: &DeviceCache,
     Freshness { since, may_be_provisional }: Freshness,
 ) -> Result<Attempt> {
-    if !terms.settings.allow_unchecked_driver {
-        cache.inventory.check_driver()?;
-    }
+    terms.check_driver(&cache.inventory)?;
     let mut members = transaction.slices().iter().flat_map(|slice| &slice.members);
     if members.any(|member| member.container.is(&application.container) && member.container.root.is_some()) {
         let id = excerpt(&application.container.id);
@@ -98,9 +96,7 @@ pub fn confirm(paths: Paths, terms: &Terms, slice: &Slice) -> Result<()> {
         return Ok(());
     }
     let cache = DeviceCache::since(paths, slice.arrived)?;
-    if !terms.settings.allow_unchecked_driver {
-        cache.inventory.check_driver()?;
-    }
+    terms.check_driver(&cache.inventory)?;
     for gpu in &slice.gpus {
         if let Some(why) = &cache.inventory.card(gpu.uuid)?.unusable {
             return Err(

@@ -24,8 +24,7 @@ pub struct Reservation {
 }
 
 enum Look {
-    Placed(Vec<Slice>),
-    NeedsFiguresSince(Moment),
+    Tried(Attempt),
     Waits {
         sleep: Sleep,
         /// It would fit if memory that no reservation covers were freed.
@@ -43,13 +42,15 @@ pub fn reserve(paths: Paths, terms: &Terms, application: &Application) -> Result
         let looked =
             Store::new(paths.state_dir).transact(|it| look(it, terms, application, &cache, since, waiting.as_mut()));
         let outcome = match looked {
-            Ok(Look::Placed(slices)) => {
+            Ok(Look::Tried(Attempt::Placed(slices))) => {
                 if slices.iter().any(|slice| slice.provisional) {
                     DeviceCache::start(paths);
                 }
                 return Ok(Reservation { inventory: cache.inventory, slices });
             }
-            Ok(Look::NeedsFiguresSince(moment)) => DeviceCache::since(paths, moment).map(|newer| cache = newer),
+            Ok(Look::Tried(Attempt::NeedsFiguresSince(moment))) => {
+                DeviceCache::since(paths, moment).map(|newer| cache = newer)
+            }
             Ok(Look::Waits { sleep, for_unmanaged }) => {
                 let has_changed = sleep.take(for_unmanaged.then_some(ASK_DRIVER_EVERY));
                 // Those that only poll the driver share its answers.
@@ -88,14 +89,12 @@ fn look(
     let is_old = cache.taken < since;
     let freshness = Freshness { since, may_be_provisional: waiting.is_none() };
     match (admit(transaction, terms, application, cache, freshness), waiting) {
-        (Ok(Attempt::Placed(slices)), _) => Ok(Look::Placed(slices)),
-        (Ok(Attempt::NeedsFiguresSince(moment)), _) => Ok(Look::NeedsFiguresSince(moment)),
         (Err(why), Some(waiting)) if why.kind == ErrorKind::NoRoom => {
             // While reservations alone keep it out, the driver is not asked.
             let for_unmanaged = !cache.unmanaged_bytes.is_empty()
                 && propose(transaction, terms, application, &cache.inventory, &BTreeMap::new()).is_ok();
             if is_old && (for_unmanaged || !waiting.is_queued()) {
-                return Ok(Look::NeedsFiguresSince(since));
+                return Ok(Look::Tried(Attempt::NeedsFiguresSince(since)));
             }
             let sleep = waiting.queue(transaction, || plan::usable_cards(terms, application, &cache.inventory))?;
             waiting.note(why)?;
@@ -103,9 +102,9 @@ fn look(
         }
         // Nothing is refused on old figures.
         (Err(Error { kind: ErrorKind::NoRoom | ErrorKind::Refused, .. }), _) if is_old => {
-            Ok(Look::NeedsFiguresSince(since))
+            Ok(Look::Tried(Attempt::NeedsFiguresSince(since)))
         }
         (Err(why), None) if why.kind == ErrorKind::NoRoom => Err(why.with_cure(NO_ROOM_CURE)),
-        (Err(why), _) => Err(why),
+        (outcome, _) => outcome.map(Look::Tried),
     }
 }

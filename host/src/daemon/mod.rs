@@ -8,7 +8,7 @@ mod systemd;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpuslice_model::slice::{Member, Slice};
 use gpuslice_model::{Context, Error, Result};
@@ -59,7 +59,7 @@ fn start(paths: Paths) -> Result<()> {
             roles.holder(Role::Supervisor)?.is_some() || roles.holder(Role::Guard)?.is_some_and(systemd::runs);
         return if is_kept_up { Ok(()) } else { detach(paths) };
     }
-    if systemd::start(paths) && wait(UNIT_WITHIN, || is_at_work(&roles))? {
+    if systemd::start(paths) && process::wait_until(UNIT_WITHIN, || is_at_work(&roles))? {
         return Ok(());
     }
     let _ = fs::remove_file(error_path(paths));
@@ -69,7 +69,7 @@ fn start(paths: Paths) -> Result<()> {
         Ok(why) if !why.is_empty() => Err(Error::host(why)),
         _ => Ok(false),
     };
-    if wait(READY_WITHIN, is_ready)? {
+    if process::wait_until(READY_WITHIN, is_ready)? {
         return Ok(());
     }
     Err(Error::host(format!("it has waited {READY_WITHIN:?} for gpuslice serve"))
@@ -79,7 +79,7 @@ fn start(paths: Paths) -> Result<()> {
 fn is_at_work(roles: &Roles) -> Result<bool> {
     let Some(pid) = roles.holder(Role::Guard)? else { return Ok(false) };
     // A tracer stops it only for moments.
-    if !wait(Duration::from_secs(1), || Ok(process::activity(pid) != Some(Activity::Stopped)))? {
+    if !process::wait_until(Duration::from_secs(1), || Ok(process::activity(pid) != Some(Activity::Stopped)))? {
         return Err(
             Error::host(format!("gpuslice serve, process {pid}, is stopped")).with_cure("continue it or end it")
         );
@@ -97,16 +97,4 @@ fn detach(paths: Paths) -> Result<()> {
     let child = command.spawn().context(|| format!("cannot start {}", program.display()))?;
     log::info!("started gpuslice serve as process {}", child.id());
     Ok(())
-}
-
-/// Whether the condition came true in time.
-fn wait(longest: Duration, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
-    let started = Instant::now();
-    while !condition()? {
-        if started.elapsed() > longest {
-            return Ok(false);
-        }
-        process::pause_since(started);
-    }
-    Ok(true)
 }

@@ -1,7 +1,6 @@
 //! Who does what for a state folder. A role is a lock on one byte of `daemon.lock`, so it ends with its process.
 //!
-//! They are POSIX locks, which no child inherits and whose holder the kernel names. Closing any descriptor of the file
-//! drops them all, so a process keeps one [`Roles`].
+//! Closing any descriptor of the file drops them all, so a process keeps one [`Roles`].
 //!
 //! A guard sees only the slices that were recorded in its PID namespace. So each namespace has bytes of its own, and a
 //! daemon that is blind keeps no other from its work.
@@ -13,14 +12,11 @@ use std::path::PathBuf;
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Context, Result};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
 
+use crate::byte_lock::{self, Mode};
 use crate::config::Paths;
 use crate::{disk, process};
 
-const WRITE: libc::c_short = 1;
-const UNLOCKED: libc::c_short = 2;
 const BYTES_PER_NAMESPACE: i64 = 16;
 
 /// Each has at most one holder.
@@ -55,21 +51,20 @@ impl Roles {
 
     /// Whether this process has the role now.
     pub fn take(&self, role: Role) -> Result<bool> {
-        match fcntl(&self.file, FcntlArg::F_SETLK(&lock(role, WRITE))) {
+        match byte_lock::set(&self.file, byte(role), Mode::Exclusive) {
             Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
-            taken => taken.map(|_| true).context(|| self.describe()),
+            taken => taken.map(|()| true).context(|| self.describe()),
         }
     }
 
     pub fn leave(&self, role: Role) -> Result<()> {
-        fcntl(&self.file, FcntlArg::F_SETLK(&lock(role, UNLOCKED))).map(drop).context(|| self.describe())
+        byte_lock::set(&self.file, byte(role), Mode::Unlocked).context(|| self.describe())
     }
 
     /// The other process that has the role.
     pub fn holder(&self, role: Role) -> Result<Option<HostPid>> {
-        let mut lock = lock(role, WRITE);
-        fcntl(&self.file, FcntlArg::F_GETLK(&mut lock)).context(|| self.describe())?;
-        Ok((lock.l_type != UNLOCKED).then_some(HostPid(lock.l_pid.cast_unsigned())))
+        let holder = byte_lock::holder(&self.file, byte(role)).context(|| self.describe())?;
+        Ok(holder.map(|pid| HostPid(pid.as_raw().cast_unsigned())))
     }
 
     fn describe(&self) -> String {
@@ -77,7 +72,6 @@ impl Roles {
     }
 }
 
-fn lock(role: Role, l_type: libc::c_short) -> libc::flock {
-    let l_start = process::own_pid_namespace().cast_signed() * BYTES_PER_NAMESPACE + role as i64;
-    libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 }
+fn byte(role: Role) -> i64 {
+    process::own_pid_namespace().cast_signed() * BYTES_PER_NAMESPACE + role as i64
 }

@@ -16,6 +16,7 @@ use gpuslice_model::{Context, Error, Result};
 use nvml_wrapper::Device;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 
 use super::files::{self, NVML};
 
@@ -103,11 +104,15 @@ impl Nvml {
     pub fn memory_by_process(&self, index: NvmlIndex) -> HashMap<HostPid, Bytes> {
         let (Ok(()), Ok(device)) = (self.check_process_list(), self.device(index)) else { return HashMap::new() };
         let lists = [device.running_compute_processes(), device.running_graphics_processes()];
-        let figures = lists.into_iter().flatten().flatten().filter_map(|process| match process.used_gpu_memory {
+        Self::memory_figures(lists.into_iter().flatten().flatten()).collect()
+    }
+
+    /// The figure of each listed process that has one.
+    pub fn memory_figures(listed: impl Iterator<Item = ProcessInfo>) -> impl Iterator<Item = (HostPid, Bytes)> {
+        listed.filter_map(|process| match process.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some((HostPid(process.pid), Bytes(bytes))),
             UsedGpuMemory::Unavailable => None,
-        });
-        figures.collect()
+        })
     }
 
     /// Each process's percentage of the card's time over the last seconds. `None` if the driver does not say.
