@@ -34,6 +34,7 @@ pub fn policies(slices: &[Slice]) -> Vec<(&Slice, &Member, Policy)> {
                     window: compute.map(|cap| Window { start_percent: turn.window_start, length_percent: cap.0 }),
                     neighbours_percent: turn.neighbours_percent,
                     time_slice_us: turn.time_slice_us,
+                    lending: None,
                 }
             });
             let policy = Policy {

@@ -40,6 +40,17 @@ pub struct GpuPolicy {
     pub neighbours_percent: Option<u8>,
     /// The slice's turn on the card; `None` leaves the driver's default.
     pub time_slice_us: Option<u32>,
+    /// With none, the slice has its whole limit and asks nobody.
+    pub lending: Option<Lending>,
+}
+
+/// The slice asks the arbiter for what it holds above its reserve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lending {
+    /// In bytes.
+    pub reserve: u64,
+    /// It is a borrower, whose memory may be swapped out. That of a slice with no `memory` never is.
+    pub swaps: bool,
 }
 
 /// The part of each period in which a slice that is over its budget may run. It may wrap round the period's end.

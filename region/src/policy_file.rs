@@ -1,37 +1,33 @@
-//! The policy's bytes, and how a new policy is published under running readers.
+//! The policy's bytes, as a [published](crate::published) file.
 //!
-//! The file is mounted into containers, where a rename would not show, so it is changed in place. It has a header and
-//! two buffers. The host fills the buffer that is not in use and then raises the sequence number, whose lowest bit
-//! names the current buffer. A host that dies in between leaves the old policy whole.
-//!
-//! | words | hold |
+//! | a buffer's words | hold |
 //! |---|---|
-//! | 0, 1, 2 | magic, version, sequence number |
-//! | 8 and 264 | a buffer each: checksum, log level, flags, number of cards, length of the log path |
-//! | a buffer + 8 | 8 words a card: UUID (2), NVML index, memory limit, window (2), time slice, neighbours' caps |
-//! | a buffer + 136 | the log path |
+//! | 0 to 4 | checksum, log level, flags, number of cards, length of the log path |
+//! | from 8 | 8 words a card: UUID (2), NVML index, memory limit, window (2), time slice, neighbours' caps |
+//! | from 136 | the log path |
+//! | from 200 | a word a card: zero if it never asks the arbiter, else two flags and its reserve |
 
 use alloc::string::String;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
+use crate::published::{Format, Unreadable, to_bytes};
+pub use crate::published::{SEQUENCE_OFFSET, Write, sequence};
 use crate::words::word_at;
-use crate::{GpuPolicy, GpuUuid, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window, Words};
+use crate::{GpuPolicy, GpuUuid, Lending, LogLevel, MAX_GPUS, MAX_LOG_PATH, Policy, Window, Words};
 
 pub const VERSION: u64 = 1;
 /// The file's length in bytes.
-pub const SIZE: usize = (BUFFERS + 2 * BUFFER_WORDS) * 8;
-/// The byte offset of the sequence number. Limiters sleep on it as a 32-bit futex: wake them after publishing.
-pub const SEQUENCE_OFFSET: usize = SEQUENCE * 8;
+pub const SIZE: usize = FORMAT.size();
 
-const MAGIC: u64 = u64::from_le_bytes(*b"gsPOLICY");
-const SEQUENCE: usize = 2;
-const BUFFERS: usize = 8;
-const BUFFER_WORDS: usize = 256;
+const FORMAT: Format = Format { magic: *b"gsPOLICY", version: VERSION, buffer_words: 256 };
 const GPUS: usize = 8;
 const GPU_WORDS: usize = 8;
 const LOG_PATH: usize = GPUS + MAX_GPUS * GPU_WORDS;
+const LENDING: usize = LOG_PATH + MAX_LOG_PATH / 8;
+const ASKS: u64 = 1 << 63;
+const SWAPS: u64 = 1 << 62;
 const NO_LIMIT: u64 = u64::MAX;
 const ALLOW_UNKNOWN_REQUESTS: u64 = 1;
 const ALLOW_DENIED_CONTROLS: u64 = 2;
@@ -57,30 +53,23 @@ impl fmt::Display for Error {
 
 impl core::error::Error for Error {}
 
-/// Bytes to `pwrite` at an offset.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Write {
-    pub offset: u64,
-    pub bytes: Vec<u8>,
+impl From<Unreadable> for Error {
+    fn from(why: Unreadable) -> Self {
+        match why {
+            Unreadable::Damaged => Self::Damaged,
+            Unreadable::Version(found) => Self::Version(found),
+        }
+    }
 }
 
 /// The content of a new policy file.
 pub fn create(policy: &Policy) -> Result<Vec<u8>, Error> {
-    let mut file = to_bytes(&[MAGIC, VERSION]);
-    file.resize(BUFFERS * 8, 0);
-    file.extend(encode(policy)?);
-    file.resize(SIZE, 0);
-    Ok(file)
+    Ok(FORMAT.create(encode(policy)?))
 }
 
 /// The writes that publish `policy` in a file that now holds `file`. Make them in order, one writer at a time.
 pub fn publish(file: &[u8], policy: &Policy) -> Result<[Write; 2], Error> {
-    check_header(|index| word_at(file, index))?;
-    let next = word_at(file, SEQUENCE).wrapping_add(1);
-    Ok([
-        Write { offset: buffer_of(next) as u64 * 8, bytes: encode(policy)? },
-        Write { offset: SEQUENCE_OFFSET as u64, bytes: to_bytes(&[next]) },
-    ])
+    Ok(FORMAT.publish(file, encode(policy)?)?)
 }
 
 /// Reads a copy of the file.
@@ -93,36 +82,12 @@ pub fn read(file: &impl Words) -> Result<(u64, Policy), Error> {
     read_with(|index| file.load(index))
 }
 
-/// The live file's sequence number: a cheap way to learn that [`read`] would give nothing new.
-pub fn sequence(file: &impl Words) -> u64 {
-    file.load(SEQUENCE)
-}
-
 fn read_with(load: impl Fn(usize) -> u64) -> Result<(u64, Policy), Error> {
-    check_header(&load)?;
-    loop {
-        let sequence = load(SEQUENCE);
-        let buffer: Vec<u64> = (0..BUFFER_WORDS).map(|index| load(buffer_of(sequence) + index)).collect();
-        // The host only writes this buffer again after it has moved the sequence on.
-        if load(SEQUENCE) == sequence {
-            return decode(&buffer).map(|policy| (sequence, policy)).ok_or(Error::Damaged);
-        }
-    }
+    let (sequence, buffer) = FORMAT.read(load)?;
+    decode(&buffer).map(|policy| (sequence, policy)).ok_or(Error::Damaged)
 }
 
-fn check_header(load: impl Fn(usize) -> u64) -> Result<(), Error> {
-    match (load(0), load(1)) {
-        (MAGIC, VERSION) => Ok(()),
-        (MAGIC, version) => Err(Error::Version(version)),
-        _ => Err(Error::Damaged),
-    }
-}
-
-fn buffer_of(sequence: u64) -> usize {
-    BUFFERS + usize::from(sequence & 1 == 1) * BUFFER_WORDS
-}
-
-fn encode(policy: &Policy) -> Result<Vec<u8>, Error> {
+fn encode(policy: &Policy) -> Result<Vec<u64>, Error> {
     let path = policy.log_file.as_deref().unwrap_or_default().as_bytes();
     if policy.gpus.len() > MAX_GPUS {
         return Err(Error::TooManyGpus);
@@ -148,23 +113,20 @@ fn encode(policy: &Policy) -> Result<Vec<u8>, Error> {
         ]);
     }
     words.resize(LOG_PATH, 0);
-    let mut bytes = to_bytes(&words);
-    bytes.extend(path);
-    bytes.resize(BUFFER_WORDS * 8, 0);
-    let sum = checksum((1..BUFFER_WORDS).map(|index| word_at(&bytes, index)));
-    bytes[..8].copy_from_slice(&sum.to_le_bytes());
-    Ok(bytes)
+    let mut path = path.to_vec();
+    path.resize(MAX_LOG_PATH, 0);
+    words.extend((0..MAX_LOG_PATH / 8).map(|index| word_at(&path, index)));
+    let lending = |Lending { reserve, swaps }| ASKS + u64::from(swaps) * SWAPS + reserve.min(SWAPS - 1);
+    words.extend(policy.gpus.iter().map(|gpu| gpu.lending.map_or(0, lending)));
+    Ok(words)
 }
 
 fn decode(buffer: &[u64]) -> Option<Policy> {
-    let &[sum, level, flags, gpus, path_length] = buffer.first_chunk()?;
-    if sum != checksum(buffer[1..].iter().copied()) {
-        return None;
-    }
+    let &[_, level, flags, gpus, path_length] = buffer.first_chunk()?;
     let gpus = buffer[GPUS..LOG_PATH].get(..usize::try_from(gpus).ok()?.checked_mul(GPU_WORDS)?)?;
     let path = to_bytes(&buffer[LOG_PATH..])[..MAX_LOG_PATH].get(..usize::try_from(path_length).ok()?)?.to_vec();
     Some(Policy {
-        gpus: gpus.chunks(GPU_WORDS).map(decode_gpu).collect::<Option<_>>()?,
+        gpus: gpus.chunks(GPU_WORDS).zip(&buffer[LENDING..]).map(decode_gpu).collect::<Option<_>>()?,
         log_level: *LogLevel::ALL.get(usize::try_from(level).ok()?)?,
         log_file: Some(String::from_utf8(path).ok()?).filter(|path| !path.is_empty()),
         allow_unknown_requests: flags & ALLOW_UNKNOWN_REQUESTS != 0,
@@ -172,7 +134,7 @@ fn decode(buffer: &[u64]) -> Option<Policy> {
     })
 }
 
-fn decode_gpu(words: &[u64]) -> Option<GpuPolicy> {
+fn decode_gpu((words, &lending): (&[u64], &u64)) -> Option<GpuPolicy> {
     let &[low, high, nvml_index, limit, start, length, time_slice, neighbours] = words.first_chunk()?;
     let window = match (u8::try_from(start).ok()?, u8::try_from(length).ok()?) {
         // A window of the whole period is no cap.
@@ -187,14 +149,6 @@ fn decode_gpu(words: &[u64]) -> Option<GpuPolicy> {
         window,
         neighbours_percent: Some(neighbours.try_into().ok()?).filter(|&percent| percent != 0),
         time_slice_us: Some(time_slice.try_into().ok()?).filter(|&us| us != 0),
+        lending: (lending & ASKS != 0).then_some(Lending { reserve: lending % SWAPS, swaps: lending & SWAPS != 0 }),
     })
-}
-
-/// FNV-1a over words. It detects damage; the read-only mount is what stops forgery.
-fn checksum(words: impl Iterator<Item = u64>) -> u64 {
-    words.fold(0xcbf2_9ce4_8422_2325, |sum, word| (sum ^ word).wrapping_mul(0x0100_0000_01b3))
-}
-
-fn to_bytes(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }

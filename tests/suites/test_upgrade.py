@@ -209,7 +209,7 @@ def test_a_container_that_joins_an_old_pod_shares_its_limit_with_the_old_limiter
 
     (entry,) = machine.json("ps")
     assert entry["id"] == old.id
-    assert [each["limiter_features"] for each in entry["containers"]] == [[], ["marked-ioctl", "shared-meter"]]
+    assert [each["limiter_features"] for each in entry["containers"]] == [[], ["marked-ioctl", "shared-meter", "swap"]]
     assert not sidecar.can_take(2 * GiB)
     old.workload.do("free", block)
     sidecar.take(2 * GiB)

@@ -76,9 +76,11 @@ impl<W: Words> Ledger<W> {
     /// The sum of all charges on a card, with those of the dead until they are [swept](Self::sweep).
     pub fn used(&self, gpu: usize) -> u64 {
         // Slots before shared blocks: memory on its way from one to the other is then seen at least once.
-        let slots = self.slots().map(|slot| self.0.load(bytes_word(slot, gpu)) & AMOUNT).sum::<u64>();
-        let blocks = self.shared_blocks().filter(|(_, block)| block.charge.gpu == gpu);
-        slots + blocks.map(|(_, block)| block.charge.bytes).sum::<u64>()
+        self.slots().map(|slot| self.own_bytes(slot, gpu)).sum::<u64>() + self.shared_bytes(gpu)
+    }
+
+    pub(crate) fn shared_bytes(&self, gpu: usize) -> u64 {
+        self.shared_blocks().filter(|(_, block)| block.charge.gpu == gpu).map(|(_, block)| block.charge.bytes).sum()
     }
 
     /// Clears what dead processes and unreferenced shared blocks left on a card.

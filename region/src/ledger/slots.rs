@@ -9,7 +9,7 @@ use crate::{MAX_GPUS, Words};
 /// Asking about so many locks is cheap. The first so many slots have no robust futex, which takes a thread.
 pub const FEW_SLOTS: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SlotId(pub usize);
 
 impl SlotId {
@@ -78,7 +78,17 @@ impl<W: Words> Ledger<W> {
         self.0.update(bytes_word(slot, charge.gpu), change);
     }
 
-    pub(super) fn slots(&self) -> impl Iterator<Item = SlotId> + use<W> {
+    /// Counts the processes that have had the slot.
+    pub(crate) fn epoch(&self, slot: SlotId) -> u64 {
+        self.0.load(layout::slot(slot.0) + layout::SLOT_EPOCH)
+    }
+
+    /// What is charged to the slot itself, and not to a shared block.
+    pub(crate) fn own_bytes(&self, slot: SlotId, gpu: usize) -> u64 {
+        self.0.load(bytes_word(slot, gpu)) & AMOUNT
+    }
+
+    pub(crate) fn slots(&self) -> impl Iterator<Item = SlotId> + use<W> {
         (0..self.slots_taken()).map(SlotId)
     }
 

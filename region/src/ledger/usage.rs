@@ -48,6 +48,11 @@ pub struct ProcessUsage {
     /// The inode of that namespace, or zero if the process has no `/proc`.
     pub pid_namespace: u64,
     pub used_bytes: [u64; MAX_GPUS],
+    /// The same, less the shared blocks that it made.
+    pub own_bytes: [u64; MAX_GPUS],
+    pub slot: SlotId,
+    /// Counts the processes that have had the slot.
+    pub epoch: u64,
     /// It may hold memory that was made outside the slice.
     pub has_imported: bool,
 }
@@ -70,10 +75,14 @@ pub fn read(file: &impl LedgerFile) -> Option<Usage> {
         for (gpu, has_context) in has_context.iter_mut().enumerate() {
             *has_context |= word_at(slot, layout::SLOT_CONTEXTS + gpu) & AMOUNT != 0;
         }
+        let own_bytes = core::array::from_fn(|gpu| word_at(slot, layout::SLOT_BYTES + gpu) & AMOUNT);
         let process = ProcessUsage {
             pid,
             pid_namespace: word_at(slot, layout::SLOT_PID_NAMESPACE),
-            used_bytes: core::array::from_fn(|gpu| word_at(slot, layout::SLOT_BYTES + gpu) & AMOUNT),
+            used_bytes: own_bytes,
+            own_bytes,
+            slot: SlotId(index),
+            epoch: word_at(slot, layout::SLOT_EPOCH),
             has_imported: word_at(slot, layout::SLOT_IMPORTED) == word_at(slot, layout::SLOT_EPOCH).max(1),
         };
         processes.insert(owner_word(index, word_at(slot, layout::SLOT_EPOCH)), process);

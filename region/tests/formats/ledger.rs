@@ -151,9 +151,18 @@ fn version_1_is_read_as_it_was_released() {
     let locked = |offset| [SLOT, BLOCK].map(|word| word as u64 * 8).contains(&offset);
     let usage = ledger::read(&File { bytes: file(WORDS, &VERSION_1), locked, exported: false }).unwrap();
     let used_bytes = std::array::from_fn(|gpu| if gpu == 1 { 1000 } else { 0 });
+    let (own_bytes, slot) = (std::array::from_fn(|gpu| if gpu == 1 { 700 } else { 0 }), SlotId(1));
     assert_eq!(
         usage.processes,
-        [ProcessUsage { pid: 12, pid_namespace: 4_026_531_836, used_bytes, has_imported: false }]
+        [ProcessUsage {
+            pid: 12,
+            pid_namespace: 4_026_531_836,
+            used_bytes,
+            has_imported: false,
+            own_bytes,
+            slot,
+            epoch: 1
+        }]
     );
     let gpu = GpuUsage {
         used_bytes: 1000,

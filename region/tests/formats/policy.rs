@@ -26,6 +26,7 @@ const VERSION_1: [(usize, u64); 17] = [
 
 fn sample() -> Policy {
     let limited = GpuPolicy {
+        lending: None,
         uuid: GpuUuid(*b"0123456789abcdef"),
         nvml_index: 5,
         memory_limit: Some(4 << 30),
