@@ -133,7 +133,7 @@ fn draw_events(frame: &mut Frame, area: Rect, events: &[Event]) {
         let colour = match event.kind {
             Kind::Killed | Kind::OverLimit => Color::Red,
             Kind::Refused | Kind::OutOfMemory => Color::Yellow,
-            Kind::Placed | Kind::Changed | Kind::Released => Color::Reset,
+            _ => Color::Reset,
         };
         let clock = printable(event.time.get(11..19).unwrap_or_default());
         let what = printable(&format!("{}: {}", display_name(&event.id, event.pod.as_ref()), event.message));
