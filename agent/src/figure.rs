@@ -113,6 +113,8 @@ mod tests {
                 uuid: card.uuid,
                 nvml_index: card.nvml_index,
                 memory,
+                reserve: None,
+                growing_to: None,
                 compute: None,
             }]);
         }

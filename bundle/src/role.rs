@@ -160,6 +160,7 @@ fn in_pod(spec: &Spec, via: Via, name: &str, annotated: Option<SliceRequest>, de
     Ok(Role::Tenant(Box::new(SliceRequest { request, grant, pod, joins, tighter })))
 }
 
+/// What a pod's tenant may say. A `reserve` would change the whole slice, and take the host's memory.
 fn only_limits(request: Request) -> Request {
-    Request { devices: None, count: None, ..request }
+    Request { reserve: None, devices: None, count: None, ..request }
 }

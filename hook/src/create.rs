@@ -44,19 +44,19 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
             gpuslice_bundle::application(container, &spec, &role, Via::HookAlone, init.clone(), clock::now())?;
         attached = attach(&admission::reserve(config.paths(), &terms, &application)?.inventory)?;
     }
-    let (slice, member, ledger) = match attached {
-        Attached::Tenant { slice, member, ledger } => (slice, member, ledger),
+    let (slice, member, files) = match attached {
+        Attached::Tenant { slice, member, files } => (slice, member, files),
         Attached::Done => return Ok(()),
         Attached::Unreserved => {
             return Err(Error::host("the container's reservation is gone").with_cure("start it again"));
         }
     };
 
-    // Mount the limiter, the policy and the ledger.
+    // Mount the limiter, and the files that it shares with the host.
     if container.root.is_some() {
         check_mark()?;
     }
-    let sources = Sources::gather(config, &slice, &member, ledger)?;
+    let sources = Sources::gather(config, &slice, &member, &files)?;
     if let Some(why) = inject(pid, &container.bundle.join(&spec.root), &spec, sources)? {
         log::info!("{}: {why}, so it does not load the limiter", container.id);
         admission::note_unloadable(store, &member, why)?;

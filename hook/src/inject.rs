@@ -1,4 +1,4 @@
-//! Mounts the limiter, the policy and the ledger in a container, and has its loader find them.
+//! Mounts the limiter and the slice's files in a container, and has its loader find them.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,14 +9,15 @@ use std::path::{Path, PathBuf};
 use caps::{CapSet, Capability};
 use gpuslice_bundle::Spec;
 use gpuslice_bundle::foreign::{is_hami_limiter, preload_without_hami};
+use gpuslice_host::admission::Files;
 use gpuslice_host::config::Config;
 use gpuslice_host::ld_cache;
-use gpuslice_host::store::{Store, ledger};
+use gpuslice_host::store::{Found, Store};
 use gpuslice_model::slice::{Member, Slice};
 use gpuslice_model::units::HostPid;
 use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::ld_cache::LIMITER_FOR_OTHER_LOADERS;
-use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, POLICY_FILE};
+use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, LOAN_FILE, POLICY_FILE, SWAP_FILE};
 use nix::sys::stat::{Mode, umask};
 use rustix::fs::{fstat, symlinkat};
 
@@ -35,26 +36,32 @@ const BESIDE_THE_LISTS: &str = "/etc/.gpuslice";
 pub struct Sources {
     /// By name, in the order in which they load.
     libraries: Vec<(String, Tree)>,
-    policy: Tree,
-    ledger: Tree,
+    /// What the limiter shares with the host, by name.
+    shared: [(&'static str, Tree); 4],
     extra: Vec<(PathBuf, Tree)>,
 }
 
 impl Sources {
-    pub fn gather(config: &Config, slice: &Slice, member: &Member, ledger: ledger::Found) -> Result<Self> {
+    pub fn gather(config: &Config, slice: &Slice, member: &Member, files: &Files) -> Result<Self> {
         let mut libraries = vec![(LIMITER_FILE.into(), Tree::of_path(&limiter::unpack(&config.state_dir)?)?)];
         for (index, path) in config.preload.iter().enumerate() {
             libraries.push((format!("preload-{index}.so"), Tree::of_path(path)?));
         }
         let extra = config.mounts.iter().map(|mount| Ok((mount.destination.clone(), Tree::of_path(&mount.source)?)));
-        let take_ledger = || Tree::of_file(&ledger.file).context(|| "cannot take the ledger for the container");
-        Ok(Self {
-            libraries,
-            policy: Tree::of_path(&Store::new(&config.state_dir).policy_path(slice, member))?,
-            ledger: ledger.through.map_or_else(take_ledger, |pid| mounts::in_namespace_of(pid, take_ledger))?,
-            extra: extra.collect::<Result<_>>()?,
-        })
+        let store = Store::new(&config.state_dir);
+        let shared = [
+            (POLICY_FILE, Tree::of_path(&store.policy_path(slice, member))?),
+            (LOAN_FILE, Tree::of_path(&store.loan_path(slice))?),
+            (LEDGER_FILE, take(&files.ledger, "the ledger")?),
+            (SWAP_FILE, take(&files.swap, "the swap file")?),
+        ];
+        Ok(Self { libraries, shared, extra: extra.collect::<Result<_>>()? })
     }
+}
+
+fn take(found: &Found, what: &str) -> Result<Tree> {
+    let take = || Tree::of_file(&found.file).context(|| format!("cannot take {what} for the container"));
+    found.through.map_or_else(take, |pid| mounts::in_namespace_of(pid, take))
 }
 
 /// Gives the reason if the container's program will not load the limiter all the same.
@@ -78,8 +85,7 @@ pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Resul
             rootfs.mount(tree, &path).context(|| format!("cannot mount {} in the container", path.display()))?;
         }
         driver::list(&mut rootfs, spec).context(|| format!("cannot add the driver to {}", ld_cache::PATH))?;
-        let shared = [(POLICY_FILE, sources.policy), (LEDGER_FILE, sources.ledger)];
-        preload(&mut rootfs, folder, sources.libraries, shared)
+        preload(&mut rootfs, folder, sources.libraries, sources.shared)
             .context(|| format!("cannot put the limiter in {} and {PRELOAD_LIST}", folder.display()))?;
         let unloadable = program::why_unloadable(&rootfs, spec);
         rootfs.seal().context(|| "cannot make a folder read-only again")?;
@@ -91,7 +97,7 @@ fn preload(
     rootfs: &mut Rootfs,
     path: &Path,
     libraries: Vec<(String, Tree)>,
-    shared: [(&str, Tree); 2],
+    shared: [(&str, Tree); 4],
 ) -> io::Result<()> {
     let beside = Path::new(BESIDE_THE_LISTS);
     let others: Vec<PathBuf> = libraries.iter().skip(1).map(|(name, _)| beside.join(name)).collect();
@@ -100,7 +106,7 @@ fn preload(
     let mut mounted: Vec<(PathBuf, OwnedFd)> = Vec::new();
     for (name, tree) in libraries.into_iter().chain(shared.map(|(name, tree)| (name.into(), tree))) {
         let mount = tree.attach(rootfs::make_entry(&folder, name.as_ref(), false)?)?;
-        if name != LEDGER_FILE {
+        if name != LEDGER_FILE && name != SWAP_FILE {
             mounts::make_read_only(&mount)?;
         }
         mounted.push((beside.join(&name), mount.try_clone()?));

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use gpuslice_model::level::Level;
-use gpuslice_model::rules::{RequestTable, Rules};
+use gpuslice_model::rules::{RequestTable, Rules, Swap};
 use gpuslice_model::settings::Settings;
 use gpuslice_model::terms::Terms;
 use gpuslice_model::text::{excerpt, pasting_fault, variant_named};
+use gpuslice_model::units::Bytes;
 use gpuslice_model::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +45,7 @@ pub struct Config {
     /// What `gpuslice serve` does about a slice that is over its memory limit.
     pub guard: GuardAction,
     pub placement: Rules,
+    pub swap: Swap,
     /// Fills in the keys that a request leaves out, and is the request of a container that has a GPU and makes none.
     pub default_request: RequestTable,
     /// The most that one request may ask for.
@@ -108,6 +110,7 @@ impl Default for Config {
             allow_denied_controls: false,
             guard: GuardAction::default(),
             placement: Rules::default(),
+            swap: Swap::default(),
             default_request: RequestTable::default(),
             max_request: RequestTable::default(),
         }
@@ -166,6 +169,7 @@ impl Config {
             placement: self.placement.clone(),
             default_request: self.default_request.request.clone(),
             max_request: self.max_request.request.clone(),
+            swap_max: self.swap.max.of(Bytes(nix::sys::sysinfo::sysinfo().map_or(0, |host| host.ram_total()))),
             settings: Settings {
                 allow_unchecked_driver: self.allow_unchecked_driver,
                 allow_denied_controls: self.allow_denied_controls,
@@ -286,6 +290,16 @@ mod tests {
         let config = Config::salvage("[oops\nruntime = './x' # ours\r\nguard = \nstate_dir = 's'", "/etc/c".as_ref());
         assert_eq!((config.runtime.unwrap(), config.state_dir), ("/etc/x".into(), "/etc/s".into()));
         assert!(config.default_request.request.asks());
+    }
+
+    #[test]
+    fn swap_space_is_a_size_or_a_share_and_by_default_a_half() {
+        let max = |text: &str| parse(text).map(|config| config.swap.max.of(Bytes::gib(64)).0 >> 30);
+        let texts = ["", "swap.max = '25 %'", "swap.max = '3g'", "swap.max = 0"];
+        assert_eq!(texts.map(max), [32, 16, 3, 0].map(Ok));
+        for text in ["swap.max = 50", "swap.max = '101%'"] {
+            assert!(max(text).unwrap_err().to_string().contains("a share of the host's memory"));
+        }
     }
 
     #[test]

@@ -4,6 +4,7 @@ pub mod application;
 pub mod cards;
 pub mod error;
 pub mod find;
+pub mod lending;
 pub mod level;
 pub mod moment;
 pub mod ordinals;

@@ -95,7 +95,7 @@ fn propose_on(terms: &Terms, application: &Application, occupancy: Occupancy, is
                         if gpu.memory.is_some() { capacity.unreserved_slices > 0 } else { capacity.reserved.0 > 0 };
                 }
                 match existing {
-                    Some(slice) => Slice { gpus, capacities: Vec::new(), ledger: None, ..slice.clone() },
+                    Some(slice) => Slice { gpus, capacities: Vec::new(), ledger: None, swap: None, ..slice.clone() },
                     None => new_slice(application, wanted, &request, gpus, issuer),
                 }
             }
@@ -216,6 +216,9 @@ fn new_slice(
         priority: request.priority.unwrap_or_default(),
         members: Vec::new(),
         ledger: None,
+        swap: None,
+        suspended: false,
+        updater: None,
     }
 }
 
@@ -282,6 +285,7 @@ fn member(
         log_level: application.log_level,
         log_file: application.log_file.clone(),
         attached: None,
+        paused: false,
     })
 }
 

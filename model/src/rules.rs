@@ -1,4 +1,4 @@
-//! The config's say in placement: `[placement]`, `[default_request]` and `[max_request]`.
+//! The config's say in placement: `[placement]`, `[swap]`, `[default_request]` and `[max_request]`.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::cards::Card;
-use crate::request::{self, DEFAULT_WEIGHT, Request};
+use crate::request::{self, DEFAULT_WEIGHT, Memory, Request};
 use crate::units::Bytes;
 use crate::{Error, Result};
 
@@ -69,6 +69,50 @@ fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Swap {
+    /// The most of the host's memory that swap space may take.
+    pub max: HostMemory,
+}
+
+/// A size, or a share of the host's memory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "String")]
+pub struct HostMemory {
+    written: String,
+    amount: Memory,
+}
+
+impl HostMemory {
+    /// On a host with so much memory.
+    pub fn of(&self, total: Bytes) -> Bytes {
+        self.amount.on(total).unwrap_or(total)
+    }
+}
+
+impl Default for HostMemory {
+    fn default() -> Self {
+        Self { written: "50%".into(), amount: Memory::Part(50, 100) }
+    }
+}
+
+impl TryFrom<Value> for HostMemory {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        const CURE: &str = "write a size such as \"64Gi\", a share of the host's memory such as \"50%\", or 0";
+        let written = text(&value);
+        Ok(Self { amount: request::size_or_share(&written, CURE).map_err(|_| CURE)?, written })
+    }
+}
+
+impl From<HostMemory> for String {
+    fn from(memory: HostMemory) -> Self {
+        memory.written
+    }
+}
+
 /// A request's keys as a table of the config file.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, Value>", into = "BTreeMap<String, Value>")]
@@ -89,6 +133,7 @@ impl TryFrom<BTreeMap<String, Value>> for RequestTable {
             }
             request.set(key, key, &text)?;
         }
+        request.reserve_is_default = request.reserve.is_some();
         Ok(Self { written, request })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuslice_region::{GpuPolicy, Policy, Window};
 
+use crate::lending::Lenders;
 use crate::slice::{Member, Slice, lesser};
 use crate::time_slices::{Weighting, time_slices};
 use crate::units::{Percent, Uuid};
@@ -20,7 +21,7 @@ struct TimeShare {
 
 /// Each container that uses a slice, with its policy. `slices` is in order of arrival.
 pub fn policies(slices: &[Slice]) -> Vec<(&Slice, &Member, Policy)> {
-    let (turns, limits) = (turns(slices), Limits::new(slices));
+    let (turns, limits, lenders) = (turns(slices), Limits::new(slices), Lenders::new(slices));
     let mut policies = Vec::new();
     for (index, slice) in slices.iter().enumerate() {
         for member in slice.tenants() {
@@ -34,7 +35,7 @@ pub fn policies(slices: &[Slice]) -> Vec<(&Slice, &Member, Policy)> {
                     window: compute.map(|cap| Window { start_percent: turn.window_start, length_percent: cap.0 }),
                     neighbours_percent: turn.neighbours_percent,
                     time_slice_us: turn.time_slice_us,
-                    lending: None,
+                    lending: lenders.of(slice, position),
                 }
             });
             let policy = Policy {

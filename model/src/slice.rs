@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gpuslice_region::MAX_GPUS;
+use gpuslice_region::{MAX_GPUS, SWAP_FEATURE};
 use serde::{Deserialize, Serialize};
 
 use crate::level::Level;
@@ -52,6 +52,15 @@ pub struct Slice {
     pub members: Vec<Member>,
     /// Its ledger, once a container has needed one.
     pub ledger: Option<FileId>,
+    /// Its swap file, beside which it has a loan. The containers of the first release have neither.
+    #[serde(default)]
+    pub swap: Option<FileId>,
+    /// By `gpuslice suspend`.
+    #[serde(default)]
+    pub suspended: bool,
+    /// The `update` that waits for room. [`GpuSlice::growing_to`] lasts while it does.
+    #[serde(default)]
+    pub updater: Option<Process>,
 }
 
 /// A file's device and inode.
@@ -63,8 +72,14 @@ pub struct FileId(pub u64, pub u64);
 pub struct GpuSlice {
     pub uuid: Uuid,
     pub nvml_index: NvmlIndex,
-    /// What is reserved, which is also the limit. With none, see [`crate::unreserved`].
+    /// The limit. With none, see [`crate::unreserved`].
     pub memory: Option<Bytes>,
+    /// The part of `memory` that a borrower is guaranteed. With none, all of it is.
+    #[serde(default)]
+    pub reserve: Option<Bytes>,
+    /// What an `update` has reserved, and will guarantee once borrowers have left that room.
+    #[serde(default)]
+    pub growing_to: Option<Bytes>,
     pub compute: Option<Percent>,
 }
 
@@ -104,6 +119,9 @@ pub struct Member {
     pub log_file: Option<String>,
     /// What the hook found; there is none before it has run.
     pub attached: Option<Attachment>,
+    /// By the runtime's `pause`. It is noted only for a borrower.
+    #[serde(default)]
+    pub paused: bool,
 }
 
 /// Limits by which one container of a pod holds itself below the pod's slice.
@@ -142,6 +160,41 @@ impl Container {
     }
 }
 
+impl GpuSlice {
+    /// What the card sets aside for the slice.
+    pub fn reserved(&self) -> Bytes {
+        self.guaranteed().max(self.growing_to.unwrap_or_default())
+    }
+
+    /// What the slice may have without asking.
+    pub fn guaranteed(&self) -> Bytes {
+        self.reserve.or(self.memory).unwrap_or_default()
+    }
+
+    /// Whether its memory can be swapped out. One whose `reserve` was raised to its `memory` stays a borrower that
+    /// borrows nothing, since it may still have blocks in the swap file.
+    pub fn is_borrower(&self) -> bool {
+        self.reserve.is_some()
+    }
+
+    /// How far its limit is above what it is guaranteed.
+    pub fn borrowable(&self) -> Bytes {
+        self.memory.unwrap_or_default() - self.guaranteed()
+    }
+
+    /// Whether it is a borrower, or has no `memory`.
+    pub fn uses_unreserved(&self) -> bool {
+        self.is_borrower() || self.memory.is_none()
+    }
+}
+
+impl Member {
+    /// Whether its limiter asks the arbiter. One that has not started yet gets this release's.
+    pub fn can_swap(&self) -> bool {
+        self.attached.as_ref().is_none_or(|attached| attached.limiter_features.iter().any(|name| name == SWAP_FEATURE))
+    }
+}
+
 impl Slice {
     /// Whether a record that could be parsed is also one that could have been written.
     pub fn is_sound(&self) -> bool {
@@ -150,12 +203,33 @@ impl Slice {
         self.version == VERSION
             && (1..=MAX_GPUS).contains(&self.gpus.len())
             && self.gpus.iter().filter_map(|gpu| gpu.compute).chain(own_caps).all(is_cap)
+            && self.gpus.iter().all(|gpu| gpu.reserve <= gpu.memory)
             && self.weight > 0
     }
 
     /// The containers that use the slice, which a sandbox does not.
     pub fn tenants(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| !member.is_sandbox)
+    }
+
+    /// Whether it is one on any of its cards.
+    pub fn is_borrower(&self) -> bool {
+        self.gpus.iter().any(GpuSlice::is_borrower)
+    }
+
+    pub fn can_swap(&self) -> bool {
+        self.tenants().all(Member::can_swap)
+    }
+
+    /// Whether it is held off the card: by the operator, or because all its containers are paused.
+    pub fn is_suspended(&self) -> bool {
+        self.suspended || (self.tenants().next().is_some() && self.tenants().all(|member| member.paused))
+    }
+
+    /// Forgets the room that an `update` waits for.
+    pub fn end_growth(&mut self) {
+        self.updater = None;
+        self.gpus.iter_mut().for_each(|gpu| gpu.growing_to = None);
     }
 
     pub fn on(&self, card: Uuid) -> Option<&GpuSlice> {
@@ -182,7 +256,11 @@ impl Slice {
             let listed = PerGpu { listed: values.iter().copied().map(Some).collect(), rest: None };
             if alike { values.first().copied().map(PerGpu::all) } else { Some(listed) }
         }
+        let reserve = |gpu: &GpuSlice| gpu.reserve.filter(|_| gpu.borrowable().0 > 0);
         Request {
+            reserve: per_gpu(
+                self.gpus.iter().map(|gpu| reserve(gpu).map_or(Memory::Unlimited, Memory::Size)).collect(),
+            ),
             memory: per_gpu(self.gpus.iter().map(|gpu| gpu.memory.map_or(Memory::Unlimited, Memory::Size)).collect()),
             compute: per_gpu(self.gpus.iter().map(|gpu| gpu.compute.unwrap_or(Percent(100))).collect()),
             cap_only_when_shared: self.cap_only_when_shared,
@@ -197,7 +275,8 @@ impl Slice {
         let describe = |gpu: &GpuSlice| {
             let memory = gpu.memory.map_or("no memory limit".into(), |memory| memory.to_string());
             let compute = gpu.compute.map(|cap| format!(" and {cap}%")).unwrap_or_default();
-            format!("{memory}{compute} on GPU {}", gpu.nvml_index)
+            let reserve = gpu.reserve.map(|reserve| format!(" ({reserve} reserved)")).unwrap_or_default();
+            format!("{memory}{reserve}{compute} on GPU {}", gpu.nvml_index)
         };
         self.gpus.iter().map(describe).collect::<Vec<_>>().join(", ")
     }
@@ -210,6 +289,9 @@ impl Slice {
         for (old, new) in before.gpus.iter().zip(&self.gpus) {
             if old.memory != new.memory {
                 changes.push(format!("memory {} -> {} on GPU {}", memory(old), memory(new), new.nvml_index));
+            }
+            if new.is_borrower() && old.guaranteed() != new.guaranteed() {
+                changes.push(format!("reserve {} -> {} on GPU {}", old.guaranteed(), new.guaranteed(), new.nvml_index));
             }
             if old.compute != new.compute {
                 changes.push(format!("compute {} -> {} on GPU {}", compute(old), compute(new), new.nvml_index));

@@ -65,6 +65,7 @@ pub fn slice(card: u8, gib: u64) -> Slice {
         log_level: None,
         log_file: None,
         attached: None,
+        paused: false,
     };
     Slice {
         version: crate::slice::VERSION,
@@ -79,6 +80,8 @@ pub fn slice(card: u8, gib: u64) -> Slice {
             uuid: uuid(card),
             nvml_index: NvmlIndex(card.into()),
             memory: Some(Bytes::gib(gib)),
+            reserve: None,
+            growing_to: None,
             compute: None,
         }],
         earlier_memory: Vec::new(),
@@ -90,5 +93,22 @@ pub fn slice(card: u8, gib: u64) -> Slice {
         priority: Default::default(),
         members: vec![member],
         ledger: None,
+        swap: None,
+        suspended: false,
+        updater: None,
     }
+}
+
+/// A slice of so many GiB, of which so many are reserved.
+pub fn borrower(card: u8, gib: u64, reserve_gib: u64) -> Slice {
+    let mut slice = slice(card, gib);
+    slice.gpus[0].reserve = Some(Bytes::gib(reserve_gib));
+    slice
+}
+
+/// A slice with no `memory`.
+pub fn unreserved(card: u8) -> Slice {
+    let mut slice = slice(card, 0);
+    slice.gpus[0].memory = None;
+    slice
 }

@@ -1,6 +1,6 @@
 //! The memory limit of a slice with no `memory`: what is unreserved on its card. Pure.
 //!
-//! Each such slice on a card gets the whole of that, so together they can still take more.
+//! Each such slice on a card gets the whole of that. Where there are several, the arbiter holds them to it together.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ impl Limits {
         let mut reserved = BTreeMap::<Uuid, Bytes>::new();
         for gpu in slices.iter().flat_map(|slice| &slice.gpus) {
             let sum = reserved.entry(gpu.uuid).or_default();
-            *sum = *sum + gpu.memory.unwrap_or_default();
+            *sum = *sum + gpu.reserved();
         }
         Self { reserved }
     }

@@ -39,7 +39,8 @@ def test_all_else_in_a_read_only_sandbox_is_read_only(machine):
 
     seen = {line.split()[1]: line.split()[3] for line in mounts.splitlines()}
     writable = [path for path, options in seen.items() if options.startswith("rw")]
-    assert [path for path in writable if not path.startswith(("/dev", "/proc"))] == ["/etc/.gpuslice/ledger"]
+    ours = sorted(path for path in writable if not path.startswith(("/dev", "/proc")))
+    assert ours == ["/etc/.gpuslice/ledger", "/etc/.gpuslice/swap"]
 
 
 def nix_bundle(machine):

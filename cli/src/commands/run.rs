@@ -15,6 +15,9 @@ pub struct Args {
     /// The memory limit: 4Gi, 3000Mi or 25%; or one for each GPU, 4Gi,8Gi
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     memory: Option<String>,
+    /// The part of the memory that is guaranteed, or 0; the rest may be swapped out [default: all]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    reserve: Option<String>,
     /// The most of the card's time, in percent; or one for each GPU
     #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
     compute: Option<String>,
@@ -51,6 +54,7 @@ impl Args {
     fn annotations(&self) -> anyhow::Result<Names> {
         let flags = [
             ("memory", &self.memory),
+            ("reserve", &self.reserve),
             ("compute", &self.compute),
             ("weight", &self.weight),
             ("priority", &self.priority),

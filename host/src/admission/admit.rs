@@ -111,7 +111,7 @@ pub fn confirm(paths: Paths, terms: &Terms, slice: &Slice) -> Result<()> {
         let others = transaction.slices().iter().filter(|other| other.key != slice.key);
         let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, others);
         for gpu in &slice.gpus {
-            let (capacity, memory) = (placement.capacity(gpu.uuid)?, gpu.memory.unwrap_or_default());
+            let (capacity, memory) = (placement.capacity(gpu.uuid)?, gpu.reserved());
             if !capacity.admits(memory) {
                 let error = Error::no_room(format!("no GPU has {memory} free ({})", capacity.describe()))
                     .with_cure(NO_ROOM_CURE);

@@ -5,7 +5,7 @@ use gpuslice_model::moment::Moment;
 use gpuslice_model::process::Process;
 use gpuslice_model::slice::{Attachment, Container, Member, Slice};
 
-use crate::store::{Store, ledger, queue};
+use crate::store::{Found, Store, ledger, queue, swap};
 
 /// What the hook finds reserved for its container.
 pub enum Attached {
@@ -16,8 +16,14 @@ pub enum Attached {
     Tenant {
         slice: Box<Slice>,
         member: Box<Member>,
-        ledger: ledger::Found,
+        files: Files,
     },
+}
+
+/// Those of the slice's files that its tenants write.
+pub struct Files {
+    pub ledger: Found,
+    pub swap: Found,
 }
 
 /// Hands a reservation from the runtime to the container's first process.
@@ -40,17 +46,20 @@ pub fn attach(
                 continue;
             }
             let is_tenant = !slice.members[index].is_sandbox;
-            let ledger = is_tenant.then(|| ledger::provide(transaction.store, &mut slice)).transpose()?;
+            let files = is_tenant.then(|| provide(transaction.store, &mut slice)).transpose()?;
             slice.members[index].attached = Some(describe(&slice)?);
             slice.members[index].holder = init.clone();
             transaction.save(slice.clone())?;
-            if let Some(ledger) = ledger {
-                attached =
-                    Attached::Tenant { member: slice.members[index].clone().into(), slice: slice.into(), ledger };
+            if let Some(files) = files {
+                attached = Attached::Tenant { member: slice.members[index].clone().into(), slice: slice.into(), files };
             }
         }
         Ok(attached)
     })
+}
+
+fn provide(store: Store, slice: &mut Slice) -> Result<Files> {
+    Ok(Files { ledger: ledger::provide(store, slice)?, swap: swap::provide(store, slice)? })
 }
 
 /// Records why a container's program will not load the limiter.

@@ -11,6 +11,6 @@ mod wait;
 
 pub use admit::{Attempt, Freshness, admit, confirm};
 pub use commit::follow;
-pub use life::{Attached, attach, cancel, is_recorded, note_unloadable, reclaim, release};
+pub use life::{Attached, Files, attach, cancel, is_recorded, note_unloadable, reclaim, release};
 pub use reserve::{Reservation, reserve};
 pub use update::{Updated, update};

@@ -28,6 +28,8 @@ pub enum Role {
     Operator,
     /// The process that keeps a detached `serve` running.
     Supervisor,
+    /// The arbiter that acts. It has published the loans at least once.
+    Arbiter,
 }
 
 pub struct Roles {

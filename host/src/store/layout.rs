@@ -42,6 +42,10 @@ impl<'a> Store<'a> {
         self.folder(slice).join(format!("policy-{}", member.key))
     }
 
+    pub fn loan_path(self, slice: &Slice) -> PathBuf {
+        self.folder(slice).join(gpuslice_region::LOAN_FILE)
+    }
+
     /// Every record, living or not, and the folders that have none that can be read.
     pub(crate) fn records(self) -> Result<(Vec<Slice>, Vec<PathBuf>)> {
         let (mut slices, mut strays) = (Vec::new(), Vec::new());

@@ -5,6 +5,8 @@
 //! | `slices/KEY/record.json` | a slice; the records are the truth, and everything else follows from them |
 //! | `slices/KEY/policy-MEMBER` | the policy of one of its containers |
 //! | `slices/KEY/ledger/` | a tmpfs with its ledger |
+//! | `slices/KEY/loan` | what the arbiter allows it |
+//! | `slices/KEY/swap/` | a tmpfs with its swap file |
 //! | `slices/KEY/refusals.json` | how many of its refusals have had their event |
 //! | `events/` | the last events |
 //! | `unsettled` | is there while policies may lag behind the records |
@@ -19,15 +21,19 @@
 
 mod layout;
 pub mod ledger;
+pub mod loan;
 mod policy;
 pub(crate) mod queue;
 mod refusals;
 pub mod stamp;
+pub mod swap;
 #[cfg(test)]
 mod tests;
 mod transaction;
 pub(crate) mod watch;
+mod writable;
 
 pub use layout::Store;
 pub use refusals::note_refusals;
 pub use transaction::Transaction;
+pub use writable::Found;

@@ -7,10 +7,10 @@ use gpuslice_model::slice::{Member, Slice};
 use gpuslice_model::{Result, schedule};
 
 use super::layout::{RECORD, Store};
-use super::{ledger, policy, refusals};
+use super::{ledger, policy, refusals, swap};
 use crate::events::{Event, Kind};
 use crate::lock::{self, Timeouts};
-use crate::{disk, members};
+use crate::{disk, members, process};
 
 pub struct Transaction<'a> {
     pub store: Store<'a>,
@@ -18,6 +18,7 @@ pub struct Transaction<'a> {
     /// The keys of the slices that the caller saved. If their policies cannot be published, the caller has failed.
     saved: Vec<String>,
     dirty: bool,
+    remains: Vec<swap::Remains>,
 }
 
 impl Store<'_> {
@@ -30,6 +31,7 @@ impl Store<'_> {
             let before = slice.members.len();
             slice.members.retain(members::lives);
             untidy |= slice.members.len() < before;
+            untidy |= forget_abandoned_growth(slice);
         }
         slices.retain(|slice| !slice.members.is_empty());
         if untidy && let Some(lock) = lock::try_take(self.root) {
@@ -53,10 +55,11 @@ impl Store<'_> {
 }
 
 impl<'a> Transaction<'a> {
-    fn run<T>(store: Store<'a>, _lock: File, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn run<T>(store: Store<'a>, lock: File, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let (mut slices, strays) = store.records()?;
         slices.iter_mut().for_each(|slice| policy::recover_settings(store, slice));
-        let mut transaction = Self { store, slices, saved: Vec::new(), dirty: store.dirty_path().exists() };
+        let dirty = store.dirty_path().exists();
+        let mut transaction = Self { store, slices, saved: Vec::new(), dirty, remains: Vec::new() };
         for folder in strays {
             if folder.join(RECORD).exists() {
                 log::warn!("the record in {} is damaged; its container stays limited, unlisted", folder.display());
@@ -65,8 +68,11 @@ impl<'a> Transaction<'a> {
             remove_folder(&folder);
         }
         transaction.drop_members(|member| !members::lives(member));
+        transaction.drop_abandoned_growth();
         let outcome = change(&mut transaction);
         let published = transaction.publish();
+        // The remains of swap space are freed after this.
+        drop(lock);
         outcome.and_then(|value| published.map(|()| value))
     }
 
@@ -114,10 +120,21 @@ impl<'a> Transaction<'a> {
         }
     }
 
+    fn drop_abandoned_growth(&mut self) {
+        for index in 0..self.slices.len() {
+            if forget_abandoned_growth(&mut self.slices[index]) {
+                self.mark_dirty();
+                // If this fails, the next transaction finds it abandoned again.
+                let _ = disk::write_json(&self.store.folder(&self.slices[index]).join(RECORD), &self.slices[index]);
+            }
+        }
+    }
+
     /// The one place where a slice ends. Its ledger can still be read on entry.
     fn release(&mut self, slice: &Slice) {
         self.mark_dirty();
         refusals::note_refusals(self.store, [slice]);
+        self.remains.extend(swap::Remains::of(self.store, slice));
         remove_folder(&self.store.folder(slice));
         Event::of(slice, Kind::Released, &slice.summary()).record(self.store.root);
         log::info!("released {}: {}", slice.id, slice.summary());
@@ -156,10 +173,20 @@ impl<'a> Transaction<'a> {
     }
 }
 
+/// Gives back the room for which an `update` was waiting when it died, and says whether one was.
+fn forget_abandoned_growth(slice: &mut Slice) -> bool {
+    let is_abandoned = slice.updater.as_ref().is_some_and(|updater| !process::lives(updater));
+    if is_abandoned {
+        slice.end_growth();
+    }
+    is_abandoned
+}
+
 /// The record goes first: a folder without one is a stray, which the next transaction removes.
 fn remove_folder(folder: &Path) {
     let _ = fs::remove_file(folder.join(RECORD));
     ledger::remove(folder);
+    swap::remove(folder);
     if let Err(error) = fs::remove_dir_all(folder).or_else(|_| fs::remove_file(folder)) {
         log::warn!("cannot remove {}: {error}", folder.display());
     }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuslice_region::MAX_GPUS;
 
 use crate::cards::{Card, Inventory};
-use crate::request::{Devices, Request};
+use crate::request::{Devices, Memory, Request};
 use crate::rules::{Strategy, check_max_request};
 use crate::slice::{GpuSlice, Slice};
 use crate::terms::Terms;
@@ -99,7 +99,7 @@ impl<'a> Placement<'a> {
     pub fn take(&mut self, gpus: &[GpuSlice]) {
         for capacity in &mut self.capacities {
             let Some(gpu) = gpus.iter().find(|gpu| gpu.uuid == capacity.card.uuid) else { continue };
-            capacity.reserved = capacity.reserved + gpu.memory.unwrap_or_default();
+            capacity.reserved = capacity.reserved + gpu.reserved();
             capacity.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
             capacity.slices += 1;
             capacity.unreserved_slices += usize::from(gpu.memory.is_none());
@@ -166,9 +166,42 @@ impl<'a> Placement<'a> {
                     uuid: card.uuid,
                     nvml_index: index,
                     memory,
+                    reserve: self.reserve(request, position, card, memory)?,
+                    growing_to: None,
                     compute: request.compute_at(position),
                 });
             }
+        };
+        Err(Error::refused(cause).with_cure(cure))
+    }
+
+    /// The part of `memory` that is guaranteed, if that is not all of it.
+    fn reserve(&self, request: &Request, position: usize, card: &Card, memory: Option<Bytes>) -> Result<Option<Bytes>> {
+        let asked = request.reserve_at(position);
+        let reserve = asked.and_then(|reserve| reserve.on(card.memory));
+        let most = self.terms.max_request.reserve_at(0).and_then(|most| most.on(card.memory));
+        let (cause, cure) = match (memory, reserve, most) {
+            (None, Some(_), _) if !request.reserve_is_default => {
+                ("reserve is a part of memory, which is not set".into(), "set memory too, such as memory=100%".into())
+            }
+            // What such a slice holds never moves, so it is as good as guaranteed.
+            (None, _, Some(most)) => (
+                "this host's max_request bounds what a slice keeps on the card".into(),
+                format!("set memory, with reserve={most} or less"),
+            ),
+            (Some(memory), Some(reserve), _) if reserve > memory && !request.reserve_is_default => {
+                let share = if matches!(asked, Some(Memory::Part(..))) { ", as a share is of the card" } else { "" };
+                (format!("reserve={reserve} is above memory={memory}{share}"), format!("write {memory} or less"))
+            }
+            (Some(memory), _, Some(most)) if reserve.unwrap_or(memory).min(memory) > most => (
+                format!("a reserve of {} is above this host's max_request", reserve.unwrap_or(memory).min(memory)),
+                format!("write reserve={most} or less"),
+            ),
+            (Some(memory), Some(reserve), _) if reserve < memory => {
+                let whole = |why: Error| why.within(format_args!("reserve={reserve} is below memory={memory}"));
+                return self.terms.check_lending(self.inventory).map(|()| Some(reserve)).map_err(whole);
+            }
+            _ => return Ok(None),
         };
         Err(Error::refused(cause).with_cure(cure))
     }
@@ -210,7 +243,7 @@ impl<'a> Placement<'a> {
     /// A slice with no `memory` gets what is unreserved, which must hold a context.
     fn admits(&self, capacity: &Capacity, part: &GpuSlice) -> bool {
         part.memory.map_or(capacity.reservable - capacity.reserved >= self.terms.placement.min_memory, |size| {
-            capacity.admits(size)
+            capacity.admits(part.reserve.unwrap_or(size))
         })
     }
 

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::text::excerpt;
 
 pub const ANNOTATION_PREFIX: &str = "gpuslice.dev/";
-pub const KEYS: [&str; 7] = ["memory", "compute", "weight", "priority", "devices", "count", "wait"];
+pub const KEYS: [&str; 8] = ["memory", "reserve", "compute", "weight", "priority", "devices", "count", "wait"];
 pub const DEFAULT_WEIGHT: u32 = 100;
 /// The longest value of a key, in bytes.
 pub const LONGEST_VALUE: usize = 4096;

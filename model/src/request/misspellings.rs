@@ -81,6 +81,10 @@ fn is_of_a_service(rest: &str) -> bool {
 /// The key most like the whole text or one of its words, as in `GPU_MEMORY_LIMIT`.
 fn nearest(written: &str, keys: &[&'static str], least: f64) -> Option<&'static str> {
     let written: String = written.chars().take(128).map(|character| character.to_ascii_lowercase()).collect();
+    // As in Docker's `--memory-reservation`, which is no limit.
+    if keys.contains(&"reserve") && written.contains("reserv") && least < ALIKE {
+        return Some("reserve");
+    }
     let parts = || written.split(['_', '-']).chain([written.as_str()]);
     let likeness = |key| parts().map(|part| jaro_winkler(part, key)).fold(0.0, f64::max);
     let scored = keys.iter().map(|&key| (likeness(key), key)).filter(|(likeness, _)| *likeness >= least);
@@ -106,8 +110,10 @@ mod tests {
             ("GPU_SLICE_MEM", "GPUSLICE_MEMORY"),
             ("GPUSLCIE_COMPUTE", "GPUSLICE_COMPUTE"),
             ("GPUSLICES_DEVICE", "GPUSLICE_DEVICES"),
+            ("GPUSLICE_RESERVED", "GPUSLICE_RESERVE"),
+            ("GPUSLICE_MEMORY_RESERVATION", "GPUSLICE_RESERVE"),
             ("GPUSLICE_LOGLEVEL", "GPUSLICE_LOG_LEVEL"),
-            ("GPUSLICE_XYZ", "one of GPUSLICE_MEMORY, GPUSLICE_COMPUTE"),
+            ("GPUSLICE_XYZ", "one of GPUSLICE_MEMORY, GPUSLICE_RESERVE"),
         ] {
             let message = check_variables(&names(&[(name, "4g")])).expect_err(name).to_string();
             assert!(message.contains(&format!("write {right}")), "{message}");

@@ -15,13 +15,17 @@ use crate::units::Percent;
 use crate::{Error, Result};
 
 pub use keys::{ANNOTATION_PREFIX, DEFAULT_WEIGHT, KEYS, LONGEST_NAME, LONGEST_VALUE, MAX_NAMED, Names, bad_value};
-pub use value::{Device, Devices, Memory, PerGpu, Priority, decimal, size, whole};
+pub use value::{Device, Devices, Memory, PerGpu, Priority, decimal, size, size_or_share, whole};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Request {
     pub memory: Option<PerGpu<Memory>>,
     /// The text that `memory` was read from, for a refusal that only the cards can bring.
     pub memory_as_written: Option<String>,
+    /// The part of `memory` that is guaranteed.
+    pub reserve: Option<PerGpu<Memory>>,
+    /// The `reserve` was not written for this `memory`, so it gives way to a smaller one, and to none.
+    pub reserve_is_default: bool,
     pub compute: Option<PerGpu<Percent>>,
     /// The cap applies only while the card has another slice, which is what HAMi means by one.
     pub cap_only_when_shared: bool,
@@ -41,6 +45,7 @@ impl Request {
                 self.memory = Some(memory);
                 self.memory_as_written = Some(text.trim().into());
             }),
+            "reserve" => PerGpu::parse(text, value::reserve).map(|reserve| self.reserve = Some(reserve)),
             "compute" => PerGpu::parse(text, value::compute).map(|compute| self.compute = Some(compute)),
             "weight" => value::weight(text).map(|weight| self.weight = Some(weight)),
             "priority" => text.parse().map(|priority| self.priority = Some(priority)),
@@ -98,7 +103,7 @@ impl Request {
 
     /// Whether this asks for a slice. `wait` alone does not.
     pub fn asks(&self) -> bool {
-        self.claims_a_gpu() || self.weight.is_some() || self.priority.is_some()
+        self.claims_a_gpu() || self.reserve.is_some() || self.weight.is_some() || self.priority.is_some()
     }
 
     /// Whether this says how much of which GPUs, and not only how to treat them.
@@ -114,6 +119,11 @@ impl Request {
         Self {
             cap_only_when_shared: if self.compute.is_some() { &self } else { weaker }.cap_only_when_shared,
             memory_as_written: if self.memory.is_some() { &self } else { weaker }.memory_as_written.clone(),
+            reserve_is_default: match self.reserve {
+                Some(_) => self.reserve_is_default,
+                None => weaker.reserve.is_some() && (weaker.reserve_is_default || self.memory.is_some()),
+            },
+            reserve: self.reserve.or_else(|| weaker.reserve.clone()),
             memory: self.memory.or_else(|| weaker.memory.clone()),
             compute: self.compute.or_else(|| weaker.compute.clone()),
             weight: self.weight.or(weaker.weight),
@@ -129,6 +139,11 @@ impl Request {
         self.memory.as_ref()?.get(position)
     }
 
+    /// The reserve asked for on the GPU at this position in the slice.
+    pub fn reserve_at(&self, position: usize) -> Option<Memory> {
+        self.reserve.as_ref()?.get(position)
+    }
+
     /// The cap asked for on the GPU at this position in the slice.
     pub fn compute_at(&self, position: usize) -> Option<Percent> {
         self.compute.as_ref()?.get(position).filter(|cap| cap.0 < 100)
@@ -136,13 +151,13 @@ impl Request {
 
     /// Refuses per-GPU lists that do not match the number of GPUs, which would leave one open.
     pub fn check_lists(&self, gpus: usize) -> Result<()> {
-        let memory = self.memory.as_ref().filter(|list| !list.covers(gpus)).map(|list| list.listed.iter().flatten());
-        let compute = self.compute.as_ref().filter(|list| !list.covers(gpus)).map(|list| list.listed.iter().flatten());
-        let (key, given) = match (memory, compute) {
-            (Some(values), _) => ("memory", values.count()),
-            (_, Some(values)) => ("compute", values.count()),
-            _ => return Ok(()),
-        };
+        fn misfit<T: Copy>(key: &'static str, list: Option<&PerGpu<T>>, gpus: usize) -> Option<(&'static str, usize)> {
+            list.filter(|list| !list.covers(gpus)).map(|list| (key, list.listed.iter().flatten().count()))
+        }
+        let misfit = misfit("memory", self.memory.as_ref(), gpus)
+            .or(misfit("reserve", self.reserve.as_ref(), gpus))
+            .or(misfit("compute", self.compute.as_ref(), gpus));
+        let Some((key, given)) = misfit else { return Ok(()) };
         Err(Error::refused(format!("{key} is given for {given} GPU(s), and the slice has {gpus}"))
             .with_cure("give one value for all, or one for each with a matching count or devices"))
     }

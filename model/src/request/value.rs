@@ -15,7 +15,7 @@ pub enum Memory {
     Size(Bytes),
     /// A part of the card: so many out of so many.
     Part(u64, u64),
-    /// Only other tools' variables can say this of one card among several.
+    /// No limit, which only other tools' variables can say of one card among several. As a reserve, all of the limit.
     Unlimited,
 }
 
@@ -34,13 +34,7 @@ impl FromStr for Memory {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let memory = match text.trim().strip_suffix('%') {
-            Some(percent) => match decimal(percent.trim_end()) {
-                Some((digits, scale)) if digits <= scale * 100 => Self::Part(digits, scale * 100),
-                _ => return Err("a share of the card is above 0% and at most 100%, such as 25%".into()),
-            },
-            None => Self::Size(size(text)?),
-        };
+        let memory = size_or_share(text, "a share of the card is above 0% and at most 100%, such as 25%")?;
         match memory {
             Self::Size(Bytes(0)) | Self::Part(0, _) => {
                 Err("a limit of zero holds nothing; write a size such as 4Gi, or leave the key out to reserve none"
@@ -48,6 +42,20 @@ impl FromStr for Memory {
             }
             _ => Ok(memory),
         }
+    }
+}
+
+/// A reserve, which may be zero.
+pub fn reserve(text: &str) -> Result<Memory, String> {
+    size_or_share(text, "a share of the card is from 0% to 100%, such as 25%")
+}
+
+/// It may be zero.
+pub fn size_or_share(text: &str, bad_share: &str) -> Result<Memory, String> {
+    let Some(percent) = text.trim().strip_suffix('%') else { return size(text).map(Memory::Size) };
+    match decimal(percent.trim_end()) {
+        Some((digits, scale)) if digits <= scale * 100 => Ok(Memory::Part(digits, scale * 100)),
+        _ => Err(bad_share.into()),
     }
 }
 
