@@ -6,6 +6,7 @@ mod commands;
 mod doctor;
 mod host_container;
 mod output;
+mod tables;
 mod target;
 mod top;
 #[allow(unsafe_code)]

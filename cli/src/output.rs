@@ -13,6 +13,15 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
 
 /// Prints aligned columns. Cells may hold names from users, so control characters are escaped.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
+    table_without(&[], header, rows)
+}
+
+/// The same, less the columns with these titles.
+pub fn table_without<const N: usize>(
+    hidden: &[&str],
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> anyhow::Result<()> {
     let rows: Vec<[String; N]> = std::iter::once(header.map(String::from))
         .chain(rows.into_iter().map(|row| row.map(|cell| printable(&cell))))
         .collect();
@@ -20,7 +29,8 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let mut out = io::BufWriter::new(io::stdout().lock());
     for row in &rows {
-        let cells: Vec<String> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let shown = row.iter().zip(widths).zip(header).filter(|(_, title)| !hidden.contains(title));
+        let cells: Vec<String> = shown.map(|((cell, width), _)| format!("{cell:width$}")).collect();
         writeln!(out, "{}", cells.join("  ").trim_end())?;
     }
     Ok(out.flush()?)

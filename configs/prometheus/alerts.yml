@@ -45,7 +45,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.slice }} was refused memory on GPU {{ $labels.gpu }} of {{ $labels.instance }}"
-          description: Raise its limit with `gpuslice update`, or have it use less.
+          description: Raise its limit with `gpuslice update`, or have it use less. For a borrower, its log says what ran out.
 
       - alert: GpusliceGpuFullyReserved
         expr: gpuslice_gpu_memory_reserved_bytes / gpuslice_gpu_memory_reservable_bytes > 0.95
@@ -54,3 +54,19 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} is {{ $value | humanizePercentage }} reserved
           description: New requests will not fit. The dashboard shows which slices use little of their limits.
+
+      - alert: GpusliceSliceWaiting
+        expr: avg_over_time(gpuslice_slice_state{state="waiting"}[10m]) > 0.75
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.slice }} on {{ $labels.instance }} waits for room {{ $value | humanizePercentage }} of the time"
+          description: Too many borrowers are busy at once, or one cannot leave. `gpuslice ps` shows who is on the card.
+
+      - alert: GpusliceSwapSpaceFull
+        expr: gpuslice_swap_used_bytes / gpuslice_swap_max_bytes > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The swap space of {{ $labels.instance }} is {{ $value | humanizePercentage }} full
+          description: Borrowers will be refused memory below their limits. Raise `[swap] max`, or stop one.

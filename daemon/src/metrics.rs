@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use gpuslice_host::snapshot::Snapshot;
-use gpuslice_host::status::{GpuStatus, SliceStatus};
+use gpuslice_host::status::{self, GpuStatus, SliceStatus, State};
 use gpuslice_model::request::Priority;
 use gpuslice_model::slice::display_name;
 use gpuslice_model::units::Bytes;
@@ -13,6 +13,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+use strum::VariantArray;
 
 use crate::guard::Findings;
 
@@ -53,8 +54,14 @@ impl Scrape {
             "What slices may reserve, after headroom and overcommit.",
             |card| bytes(card.status.memory_reservable_bytes),
         )?;
-        cards.gauge("gpu_memory_reserved_bytes", "The sum of the slices' memory limits.", |card| {
+        cards.gauge("gpu_memory_reserved_bytes", "The sum of the slices' reserves.", |card| {
             bytes(card.status.memory_reserved_bytes)
+        })?;
+        cards.gauge("gpu_memory_lent_bytes", "What borrowers have on the card above their reserves.", |card| {
+            bytes(card.status.memory_lent_bytes)
+        })?;
+        cards.gauge("gpu_memory_swapped_bytes", "What the card's borrowers have swapped out.", |card| {
+            bytes(card.status.memory_swapped_bytes)
         })?;
         cards.gauge("gpu_memory_used_bytes", "What all programs hold, by the driver's word.", |card| {
             bytes(card.used?)
@@ -64,6 +71,8 @@ impl Scrape {
         })?;
         cards.gauge("gpu_utilisation_ratio", "How busy the card is.", |card| ratio(card.utilisation_percent?))?;
         cards.gauge("gpu_slices", "The slices on the card.", |card| Some(card.status.slices as f64))?;
+        cards
+            .gauge("gpu_borrowers", "The slices that borrow on the card.", |card| Some(card.status.borrowers as f64))?;
         cards.counter("guard_kills", "Processes that the guard has killed.", |card| {
             Some(self.findings.as_ref()?.kills.get(&card.status.uuid).map_or(0.0, |&kills| kills as f64))
         })?;
@@ -92,8 +101,9 @@ impl Scrape {
     fn parts(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let rows = self.snapshot.parts().map(|(slice, _, gpu)| (part_labels(slice, None, gpu), (slice, gpu)));
         let mut parts = Table { encoder, rows: rows.collect() };
-        parts.gauge("slice_memory_limit_bytes", "The memory limit, all of which is reserved.", |(_, gpu)| {
-            bytes(gpu.memory_limit_bytes?)
+        parts.gauge("slice_memory_limit_bytes", "The memory limit.", |(_, gpu)| bytes(gpu.memory_limit_bytes?))?;
+        parts.gauge("slice_memory_reserved_bytes", "The part of the limit that is guaranteed.", |(_, gpu)| {
+            bytes(gpu.memory_reserved_bytes)
         })?;
         parts.gauge("slice_compute_limit_ratio", "The compute cap.", |(_, gpu)| ratio(gpu.compute_limit_percent?.0))?;
         parts.gauge(
@@ -104,7 +114,15 @@ impl Scrape {
 
         // What is unknown has no series, since a zero would be believed.
         parts.rows.retain(|(_, (slice, _))| !slice.ledger_damaged);
-        parts.gauge("slice_memory_used_bytes", "The memory in use.", |(_, gpu)| bytes(gpu.memory_used_bytes))?;
+        parts.gauge("slice_memory_used_bytes", "The memory in use, on the card or swapped out.", |(_, gpu)| {
+            bytes(gpu.memory_used_bytes)
+        })?;
+        parts.gauge("slice_memory_swapped_bytes", "The memory that is swapped out.", |(_, gpu)| {
+            bytes(gpu.memory_swapped_bytes)
+        })?;
+        parts.gauge("slice_memory_fixed_bytes", "The memory that cannot leave the card.", |(_, gpu)| {
+            bytes(gpu.memory_fixed_bytes)
+        })?;
         parts.gauge("slice_memory_peak_bytes", "The most memory ever in use.", |(_, gpu)| {
             bytes(gpu.memory_peak_bytes)
         })?;
@@ -115,6 +133,41 @@ impl Scrape {
             Some(gpu.held_back_seconds)
         })?;
         parts.counter("slice_refusals", "Allocations that the limiter refused.", |(_, gpu)| Some(gpu.refusals as f64))
+    }
+
+    fn swap(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let mut host = Table { encoder, rows: vec![(Vec::new(), &self.snapshot)] };
+        host.gauge("swap_used_bytes", "The host's memory that swap takes.", |host| {
+            bytes(status::swap_space(&host.slices))
+        })?;
+        host.gauge("swap_max_bytes", "The most that swap may take.", |host| bytes(host.swap_max))?;
+
+        let swapping = self.snapshot.slices.iter().filter_map(|slice| Some((slice, slice.swap.as_ref()?)));
+        let rows = swapping.clone().map(|(slice, swap)| (slice_labels(slice, None), (slice, swap)));
+        let mut slices = Table { encoder, rows: rows.collect() };
+        slices.gauge("slice_swap_space_bytes", "The host's memory that is set aside for the slice.", |(_, swap)| {
+            bytes(swap.space_bytes)
+        })?;
+        slices.rows.retain(|(_, (slice, _))| !slice.ledger_damaged);
+        slices.counter("slice_swap_outs", "How often a process has left the card.", |(_, swap)| {
+            Some(swap.swap_outs as f64)
+        })?;
+        slices.counter("slice_swap_ins", "How often a process has woken.", |(_, swap)| Some(swap.swap_ins as f64))?;
+        slices.counter("slice_wake_seconds", "How long those wakes took.", |(_, swap)| Some(swap.wake_seconds))?;
+        slices.gauge("slice_last_wake_seconds", "How long the last wake took.", |(_, swap)| swap.last_wake_seconds)?;
+        slices.counter("slice_wait_seconds", "How long processes have waited for room.", |(_, swap)| {
+            Some(swap.wait_seconds)
+        })?;
+
+        let mut rows = Vec::new();
+        for (slice, _) in swapping.filter(|(slice, _)| !slice.ledger_damaged) {
+            for &state in State::VARIANTS {
+                let mut labels = slice_labels(slice, None);
+                labels.push(("state", state.to_string().into()));
+                rows.push((labels, slice.gpus.iter().any(|gpu| gpu.state == state)));
+            }
+        }
+        Table { encoder, rows }.gauge("slice_state", "1 for the state that the slice is in.", |is| Some(is.into()))
     }
 
     /// A pod's containers share its slice, so the slice's own series cannot name them.
@@ -137,7 +190,7 @@ impl Scrape {
 
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let groups = [Self::daemon, Self::cards, Self::slices, Self::parts, Self::containers];
+        let groups = [Self::daemon, Self::cards, Self::slices, Self::parts, Self::swap, Self::containers];
         groups.into_iter().try_for_each(|group| group(self, &mut encoder))
     }
 }

@@ -22,10 +22,11 @@ pub struct Driver {
     pub cache: DeviceCache,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Snapshot {
     pub cards: Vec<Card>,
     pub slices: Vec<SliceStatus>,
+    pub swap_max: Bytes,
 }
 
 /// A card's reservations, and the driver's own figures if it gives them.
@@ -98,10 +99,12 @@ impl Sampler {
 impl Snapshot {
     fn read(store: Store, terms: &Terms, cache: &DeviceCache) -> Result<Self> {
         let (records, observer) = (store.slices()?, Observer::new(store));
-        let cards = status::cards(terms, cache, &records).into_iter();
+        let slices: Vec<SliceStatus> = records.iter().map(|slice| observer.status(slice)).collect();
+        let cards = status::cards(terms, cache, &records, &slices).into_iter();
         Ok(Self {
             cards: cards.map(|status| Card { status, used: None, utilisation_percent: None }).collect(),
-            slices: records.iter().map(|slice| observer.status(slice)).collect(),
+            slices,
+            swap_max: terms.swap_max,
         })
     }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use gpuslice_host::config::Config;
 use gpuslice_host::devices::DeviceCache;
 
-use crate::doctor::{Finding, Status, container, engines, host, probe, requests};
+use crate::doctor::{Finding, Status, container, engines, host, probe, requests, swap};
 use crate::output;
 use gpuslice_engines::Engine;
 
@@ -25,12 +25,18 @@ pub struct Args {
     /// Be the program in the test container, which has a limit of this many bytes
     #[arg(long, value_name = "BYTES", hide = true)]
     probe: Option<usize>,
+    /// Be the program in the test borrower
+    #[arg(long, hide = true)]
+    swap_probe: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if let Some(limit) = args.probe {
-        output::json(&probe::run(limit)?)?;
+        output::json(&probe::pass_the_limit(limit)?)?;
         return Ok(ExitCode::SUCCESS);
+    }
+    if args.swap_probe {
+        return probe::keep_a_pattern().map(|()| ExitCode::SUCCESS);
     }
     let folder = std::env::current_exe()?.with_file_name("");
     let config = Config::load();
@@ -54,10 +60,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Some(engine) => engines::one(engine, args.engine_config.as_deref())?,
         None => engines::all()?,
     });
-    findings.push(match host.filter(|_| can_start) {
-        Some((config, inventory)) => container::check(config, inventory),
-        None => Finding::skipped("container", "a fault above would stop it"),
-    });
+    let stopped = |check| Finding::skipped(check, "a fault above would stop it");
+    let host = host.filter(|_| can_start);
+    let container =
+        host.map_or_else(|| stopped(container::CHECK), |(config, inventory)| container::check(config, inventory));
+    let host = host.filter(|_| container.status != Status::Fault);
+    let swap = host.map_or_else(|| stopped(swap::CHECK), |(config, inventory)| swap::check(config, inventory));
+    findings.extend([container, swap]);
 
     if args.json {
         output::json(&findings)?;

@@ -1,4 +1,4 @@
-//! `gpuslice events`: what was placed, refused, out of memory, changed, killed or released.
+//! `gpuslice events`: what was placed, refused, out of memory, changed, swapped, killed or released.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;

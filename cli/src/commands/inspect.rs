@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::ps;
 use crate::output::{self, or_dash};
+use crate::tables;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,15 +42,16 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn print(Details { slice, pid_map }: &Details) -> anyhow::Result<()> {
     let pod = slice.pod.as_ref().map(|pod| format!(" (pod {})", pod.path())).unwrap_or_default();
     output::line(&format!("Slice {}{pod}: weight {}, priority {}", slice.id, slice.weight, slice.priority))?;
-    ps::note(slice).iter().try_for_each(|note| output::line(note))?;
+    tables::note(slice).iter().try_for_each(|note| output::line(note))?;
     output::line("")?;
-    let gpus = slice.gpus.iter().map(ps::figures);
+    let gpus = slice.gpus.iter().map(tables::figures);
     output::table(["GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD"], gpus)?;
     for gpu in slice.gpus.iter().filter(|gpu| gpu.memory_limit_bytes.is_none()) {
         if let Some(allowed) = gpu.memory_allowed_bytes {
             output::line(&format!("It reserves no memory on GPU {}, where {allowed} is unreserved.", gpu.nvml_index))?;
         }
     }
+    tables::print_swap(std::slice::from_ref(slice))?;
 
     for container in &slice.containers {
         let name = container.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();

@@ -34,7 +34,7 @@ enum Command {
     ///
     /// With no key of a request, as a flag or as a GPUSLICE_ variable, the program gets no GPU.
     Run(run::Args),
-    /// List the GPUs, and what is reserved on each
+    /// List the GPUs, and what is reserved and lent on each
     Gpus(gpus::Args),
     /// List the slices, and what they use
     Ps(ps::Args),
@@ -44,7 +44,7 @@ enum Command {
     Update(update::Args),
     /// Watch the GPUs, their slices and their processes
     Top(top::Args),
-    /// Show what was placed, refused, out of memory, changed, killed or released
+    /// Show what was placed, refused, out of memory, changed, swapped, killed or released
     Events(events::Args),
     /// Serve Prometheus metrics, and guard the memory limits
     Serve(serve::Args),

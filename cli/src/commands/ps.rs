@@ -8,7 +8,7 @@ use gpuslice_host::store::Store;
 use gpuslice_model::slice::display_name;
 
 use crate::output::{self, or_dash};
-use crate::utilisation;
+use crate::{tables, utilisation};
 
 /// How many processes a row names.
 const MAX_PIDS: usize = 4;
@@ -32,6 +32,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let header =
             ["SLICE", "GPU", "USED", "LIMIT", "PEAK", "REFUSED", "BUSY", "CAP", "HELD", "PID:HOST PID", "NOTE"];
         output::table(header, slices.iter().flat_map(|slice| slice.gpus.iter().map(move |gpu| row(slice, gpu))))?;
+        tables::print_swap(&slices)?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -43,16 +44,11 @@ pub(super) fn add_utilisation(config: &Config, slices: &mut [SliceStatus]) {
     }
 }
 
-pub(super) fn note(slice: &SliceStatus) -> Option<String> {
-    let unloadable = slice.limiter_unloadable.as_ref().map(|why| format!("no limiter: {why}"));
-    unloadable.or_else(|| slice.ledger_damaged.then(|| "use unknown: its ledger is damaged".into()))
-}
-
 fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
     let pairs =
         slice.processes.iter().map(|process| format!("{}:{}", process.container_pid, or_dash(process.host_pid)));
     let more = slice.processes.len().checked_sub(MAX_PIDS).filter(|&more| more > 0).map(|more| format!("+{more}"));
-    let [index, used, limit, peak, refused, busy, cap, held] = figures(gpu);
+    let [index, used, limit, peak, refused, busy, cap, held] = tables::figures(gpu);
     [
         display_name(&slice.id, slice.pod.as_ref()),
         index,
@@ -64,20 +60,6 @@ fn row(slice: &SliceStatus, gpu: &GpuStatus) -> [String; 11] {
         cap,
         held,
         pairs.take(MAX_PIDS).chain(more).collect::<Vec<_>>().join(" "),
-        note(slice).unwrap_or_default(),
-    ]
-}
-
-/// The cells from GPU to HELD.
-pub(super) fn figures(gpu: &GpuStatus) -> [String; 8] {
-    [
-        gpu.nvml_index.to_string(),
-        gpu.memory_used_bytes.to_string(),
-        or_dash(gpu.memory_limit_bytes),
-        gpu.memory_peak_bytes.to_string(),
-        gpu.refusals.to_string(),
-        or_dash(gpu.utilisation_percent.map(|percent| format!("{percent:.0}%"))),
-        or_dash(gpu.compute_limit_percent.map(|cap| format!("{cap}%"))),
-        format!("{:.1}s", gpu.held_back_seconds),
+        tables::note(slice).unwrap_or_default(),
     ]
 }

@@ -1,58 +1,38 @@
-//! The last check: a real container allocates past a small limit.
+//! A real container allocates past a small limit.
 
-use std::process::Command;
-
-use gpuslice_host::config::{Config, PATH_VARIABLE};
-use gpuslice_host::devices::DeviceCache;
-use gpuslice_host::store::Store;
+use gpuslice_host::config::Config;
 use gpuslice_model::cards::Inventory;
 use gpuslice_model::units::Bytes;
 
 use super::probe::Outcome;
-use super::{Finding, output_of, requests};
+use super::{Finding, output_of, requests, trial};
 
-const CHECK: &str = "container";
-/// Room for a context, and little more, so that it fits on a busy host.
-const LIMIT: Bytes = Bytes::gib(1);
+pub const CHECK: &str = "container";
 const CUDA_ERROR_OUT_OF_MEMORY: i32 = 2;
 const MAKE_ROOM: &str = "try again when a card has room; `gpuslice gpus` shows what takes it";
 const SEE_THE_LOG: &str = "run a CUDA program under `gpuslice run` with log_level = \"debug\", and read why";
 
 pub fn check(config: &Config, inventory: &Inventory) -> Finding {
-    let wanted = LIMIT.min(requests::most_memory(config, inventory).unwrap_or(LIMIT));
-    // The driver's figures are in coarser units than bytes.
-    let limit = Bytes::mib(wanted.whole_mib().max(config.placement.min_memory.mib_rounded_up()));
-    let outcome =
-        run_probe(config, limit).and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
+    let limit = trial::limit(config, inventory);
+    let card = trial::emptiest_card(config).map(|(card, _)| card);
+    let is_full = card.as_ref().is_some_and(|card| card.memory_free_bytes < limit);
+    if !is_full && card.as_ref().is_some_and(|card| trial::untouched(card) < limit) {
+        return Finding::skipped(CHECK, format!("not tried: a tenant would be swapped out for a slice of {limit}"));
+    }
+    // Placement might choose a card on which borrowers would have to make way, and the default might be to borrow.
+    let mut flags: Vec<_> = card.iter().map(|card| ("devices", card.uuid.to_string())).collect();
+    let reserve = requests::most_reserve(config, inventory).map_or(limit, |most| most.min(limit));
+    flags.push(("reserve", format!("{}Mi", reserve.whole_mib())));
+    let outcome = trial::in_a_slice(config, limit, &flags, &format!("--probe={}", limit.0))
+        .and_then(|mut command| output_of(&mut command))
+        .and_then(|text| serde_json::from_str(&text).map_err(|error| error.to_string()));
     match outcome {
         Ok(outcome) => judge(limit, &outcome),
         Err(message) => {
-            let cure = if is_full(config, limit) { MAKE_ROOM } else { SEE_THE_LOG };
+            let cure = if is_full { MAKE_ROOM } else { SEE_THE_LOG };
             Finding::fault(CHECK, format!("a slice of {limit} failed: {message}"), cure)
         }
     }
-}
-
-fn is_full(config: &Config, limit: Bytes) -> bool {
-    let (Some(cache), Ok(slices)) = (DeviceCache::last(config.paths()), Store::new(&config.state_dir).slices()) else {
-        return false;
-    };
-    gpuslice_host::status::cards(&config.terms(), &cache, &slices).iter().all(|card| card.memory_free_bytes < limit)
-}
-
-fn run_probe(config: &Config, limit: Bytes) -> Result<String, String> {
-    let gpuslice = std::env::current_exe().map_err(|error| error.to_string())?;
-    let mut command = Command::new(&gpuslice);
-    command.args(["run", "--memory", &format!("{}Mi", limit.whole_mib())]);
-    for (key, value) in requests::required(config) {
-        command.arg(format!("--{key}={value}"));
-    }
-    command.arg("--").arg(&gpuslice);
-    command.args(["doctor", "--probe", &limit.0.to_string()]).current_dir("/");
-    // The operator's own shell may hide the cards, or add to the request.
-    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
-    command.envs(config.file.iter().map(|file| (PATH_VARIABLE, file)));
-    output_of(&mut command)
 }
 
 fn judge(limit: Bytes, outcome: &Outcome) -> Finding {
@@ -82,6 +62,8 @@ fn judge(limit: Bytes, outcome: &Outcome) -> Finding {
 mod tests {
     use super::super::Status;
     use super::*;
+
+    const LIMIT: Bytes = Bytes::gib(1);
 
     #[test]
     fn only_the_limiters_own_refusal_passes() {

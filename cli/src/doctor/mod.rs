@@ -6,6 +6,8 @@ pub mod host;
 #[allow(unsafe_code)]
 pub mod probe;
 pub mod requests;
+pub mod swap;
+mod trial;
 
 use std::fmt::{self, Display};
 use std::process::{Command, Stdio};
@@ -74,7 +76,11 @@ fn output_of(command: &mut Command) -> Result<String, String> {
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    let errors = String::from_utf8_lossy(&output.stderr);
+    Err(last_words(&output.stderr).unwrap_or_else(|| format!("{program} ended with {}", output.status)))
+}
+
+fn last_words(stderr: &[u8]) -> Option<String> {
+    let errors = String::from_utf8_lossy(stderr);
     let errors: Vec<&str> = errors.lines().map(|line| line.trim_start_matches("gpuslice: ")).collect();
-    Err(if errors.is_empty() { format!("{program} ended with {}", output.status) } else { errors.join(": ") })
+    (!errors.is_empty()).then(|| errors.join(": "))
 }

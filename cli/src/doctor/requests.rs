@@ -49,10 +49,18 @@ pub fn most_memory(config: &Config, inventory: &Inventory) -> Option<Bytes> {
     config.max_request.request.memory_at(0)?.on(usable.map(|card| card.memory).max()?)
 }
 
+/// The largest reserve that `max_request` allows on every card.
+pub fn most_reserve(config: &Config, inventory: &Inventory) -> Option<Bytes> {
+    let usable = inventory.cards.iter().filter(|card| card.unusable.is_none());
+    config.max_request.request.reserve_at(0)?.on(usable.map(|card| card.memory).min()?)
+}
+
 /// The smallest request that states all that it must.
 fn least(config: &Config) -> Result<Request> {
     let memory = Some(PerGpu::all(Memory::Size(config.placement.min_memory)));
-    let mut request = Request { memory, ..Request::default() };
+    // As a default, the largest reserve gives way to a smaller `memory`.
+    let reserve = config.max_request.request.reserve.clone();
+    let mut request = Request { memory, reserve, reserve_is_default: true, ..Request::default() };
     required(config).iter().try_for_each(|(key, value)| request.set(key, key, value))?;
     Ok(request)
 }

@@ -22,6 +22,7 @@ pub struct Sample {
 #[derive(Clone, Copy)]
 pub struct Point {
     taken: Instant,
+    /// On the card.
     pub used: Option<Bytes>,
     pub busy_percent: Option<f64>,
     held_back_seconds: f64,
@@ -45,8 +46,8 @@ pub struct Model {
 
 impl Model {
     pub fn new(first: Sample) -> Self {
-        let snapshot = Snapshot { cards: Vec::new(), slices: Vec::new() };
-        let mut model = Self { snapshot, events: Vec::new(), fault: None, histories: HashMap::new() };
+        let mut model =
+            Self { snapshot: Snapshot::default(), events: Vec::new(), fault: None, histories: HashMap::new() };
         model.add(first);
         model
     }
@@ -59,7 +60,7 @@ impl Model {
         let parts = snapshot.parts().map(|(slice, _, gpu)| {
             let point = Point {
                 taken,
-                used: (!slice.ledger_damaged).then_some(gpu.memory_used_bytes),
+                used: (!slice.ledger_damaged).then_some(gpu.resident()),
                 busy_percent: gpu.utilisation_percent,
                 held_back_seconds: gpu.held_back_seconds,
                 refusals: gpu.refusals,
@@ -78,6 +79,10 @@ impl Model {
         self.events.extend(events);
         self.events.drain(..self.events.len().saturating_sub(EVENTS));
         (self.snapshot, self.fault) = (snapshot, None);
+    }
+
+    pub fn has_swap(&self) -> bool {
+        self.snapshot.slices.iter().any(|slice| slice.swap.is_some())
     }
 
     pub fn history(&self, card: Uuid, slice_key: Option<&str>) -> &History {

@@ -1,7 +1,7 @@
 //! The table's rows and cells.
 
 use gpuslice_host::snapshot::Card;
-use gpuslice_host::status::{GpuStatus, ProcessStatus, SliceStatus};
+use gpuslice_host::status::{GpuStatus, ProcessStatus, SliceStatus, State, SwapStatus};
 use gpuslice_model::slice::display_name;
 use gpuslice_model::text::printable;
 use gpuslice_model::units::Bytes;
@@ -10,12 +10,17 @@ use ratatui::text::{Line, Span};
 
 use super::model::{History, Model, Point};
 use crate::output::or_dash;
+use crate::tables::time;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Column {
     Name,
+    State,
     Used,
     Limit,
+    Reserve,
+    Swapped,
+    Fixed,
     Bar,
     MemoryHistory,
     Busy,
@@ -23,6 +28,8 @@ pub enum Column {
     BusyHistory,
     Held,
     Weight,
+    Wake,
+    Waited,
     Refused,
 }
 
@@ -57,20 +64,30 @@ impl Column {
     pub fn title(self) -> Line<'static> {
         self.aligned(Line::from(match self {
             Self::Name => "NAME",
+            Self::State => "STATE",
             Self::Used => "USED",
             Self::Limit => "LIMIT",
+            Self::Reserve => "RESERVE",
+            Self::Swapped => "SWAPPED",
+            Self::Fixed => "FIXED",
             Self::Bar => "MEMORY",
             Self::MemoryHistory | Self::BusyHistory => "HISTORY",
             Self::Busy => "BUSY",
             Self::Cap => "CAP",
             Self::Held => "HELD",
             Self::Weight => "WEIGHT",
+            Self::Wake => "WAKE",
+            Self::Waited => "WAITED",
             Self::Refused => "REFUSED",
         }))
     }
 
+    pub fn is_for_swap(self) -> bool {
+        matches!(self, Self::State | Self::Reserve | Self::Swapped | Self::Fixed | Self::Wake | Self::Waited)
+    }
+
     fn aligned(self, line: Line<'static>) -> Line<'static> {
-        let is_figure = !matches!(self, Self::Name | Self::Bar | Self::MemoryHistory | Self::BusyHistory);
+        let is_figure = !matches!(self, Self::Name | Self::State | Self::Bar | Self::MemoryHistory | Self::BusyHistory);
         if is_figure { line.right_aligned() } else { line }
     }
 }
@@ -95,7 +112,10 @@ fn card_cell(card: &Card, history: &History, column: Column, width: usize) -> Li
     let (status, total) = (&card.status, card.status.memory_total_bytes);
     match column {
         Column::Name => {
-            let state = status.unusable.clone().unwrap_or_else(|| format!("{} reserved", status.memory_reserved_bytes));
+            let state = status.unusable.clone().unwrap_or_else(|| match status.borrowers {
+                0 => format!("{} reserved", status.memory_reserved_bytes),
+                _ => format!("{} reserved, {} lent", status.memory_reserved_bytes, status.memory_lent_bytes),
+            });
             let (number, state) = (format!("GPU {}", status.nvml_index), format!("  {state}"));
             let name = Some(format!("  {}", printable(&status.name)));
             let name = name.filter(|name| number.len() + name.len() + state.len() <= width).unwrap_or_default();
@@ -103,11 +123,15 @@ fn card_cell(card: &Card, history: &History, column: Column, width: usize) -> Li
         }
         Column::Used => or_dash(card.used).bold().into(),
         Column::Limit => total.to_string().bold().into(),
-        Column::Bar => bar(card.used.unwrap_or_default(), status.memory_reserved_bytes, total, width),
+        Column::Swapped if status.borrowers > 0 => status.memory_swapped_bytes.to_string().bold().into(),
+        Column::Bar => {
+            let taken = status.memory_reserved_bytes + status.memory_lent_bytes;
+            bar(card.used.unwrap_or_default(), (taken, "□".cyan()), total, width)
+        }
         Column::MemoryHistory => memory_history(history, total, width),
         Column::Busy => percent(card.utilisation_percent).bold().into(),
         Column::BusyHistory => busy_history(history, width),
-        Column::Cap | Column::Held | Column::Weight | Column::Refused => Line::default(),
+        _ => Line::default(),
     }
 }
 
@@ -127,7 +151,10 @@ fn slice_cell(slice: &SliceStatus, gpu: &GpuStatus, history: &History, column: C
         Column::Used if limit.is_some_and(|limit| used > limit) => used.to_string().red().into(),
         Column::Used => used.to_string().into(),
         Column::Limit => or_dash(limit).into(),
-        Column::Bar => limit.map(|limit| bar(used, Bytes(0), limit, width)).unwrap_or_default(),
+        Column::State | Column::Reserve | Column::Swapped | Column::Fixed | Column::Wake | Column::Waited => {
+            slice.swap.as_ref().map(|swap| swap_cell(swap, gpu, column)).unwrap_or_default()
+        }
+        Column::Bar => limit.map(|limit| bar(gpu.resident(), (used, "○".magenta()), limit, width)).unwrap_or_default(),
         Column::MemoryHistory => memory_history(history, limit.unwrap_or(gpu.memory_peak_bytes), width),
         Column::Busy => percent(gpu.utilisation_percent).into(),
         Column::Cap => percent(gpu.compute_limit_percent.map(|cap| cap.0.into())).into(),
@@ -139,6 +166,23 @@ fn slice_cell(slice: &SliceStatus, gpu: &GpuStatus, history: &History, column: C
             refusals if gpu.refusals > 0 => refusals.yellow().into(),
             none => none.into(),
         },
+    }
+}
+
+fn swap_cell(swap: &SwapStatus, gpu: &GpuStatus, column: Column) -> Line<'static> {
+    match column {
+        Column::State => Line::from(gpu.state.to_string().fg(match gpu.state {
+            State::Running => Color::Green,
+            State::Swapped => Color::Magenta,
+            State::Waiting => Color::Yellow,
+            State::Suspended => Color::Blue,
+        })),
+        Column::Reserve => gpu.memory_reserved_bytes.to_string().into(),
+        Column::Swapped => gpu.memory_swapped_bytes.to_string().into(),
+        Column::Fixed => gpu.memory_fixed_bytes.to_string().into(),
+        Column::Wake => or_dash(swap.last_wake_seconds.map(time)).into(),
+        Column::Waited => time(swap.wait_seconds).into(),
+        _ => Line::default(),
     }
 }
 
@@ -179,15 +223,16 @@ fn filled(part: f64, whole: f64, steps: usize) -> usize {
     filled.max((part > 0.0).into()).min(steps)
 }
 
-fn bar(used: Bytes, reserved: Bytes, whole: Bytes, width: usize) -> Line<'static> {
+/// After what is used, `mark` goes on up to `marked`.
+fn bar(used: Bytes, (marked, mark): (Bytes, Span), whole: Bytes, width: usize) -> Line<'static> {
     let colour = match used.scaled(100, whole.0).0 {
         95.. => Color::Red,
         80.. => Color::Yellow,
         _ => Color::Green,
     };
-    let [used, reserved] = [used, used.max(reserved)].map(|part| filled(part.0 as f64, whole.0 as f64, width));
-    let parts = ["■".repeat(used).fg(colour), "□".repeat(reserved - used).cyan(), "·".repeat(width - reserved).dim()];
-    Line::from_iter(parts)
+    let [used, marked] = [used, used.max(marked)].map(|part| filled(part.0 as f64, whole.0 as f64, width));
+    let marks = Span::styled(mark.content.repeat(marked - used), mark.style);
+    Line::from_iter(["■".repeat(used).fg(colour), marks, "·".repeat(width - marked).dim()])
 }
 
 fn memory_history(history: &History, whole: Bytes, width: usize) -> Line<'static> {
@@ -221,7 +266,7 @@ mod tests {
     #[test]
     fn a_bar_keeps_its_width_whatever_a_ledger_says() {
         for (used, reserved, whole) in [(0, 0, 0), (1, 0, 0), (1, 50, 100), (u64::MAX, 1, 100), (1, u64::MAX, 100)] {
-            assert_eq!(bar(Bytes(used), Bytes(reserved), Bytes(whole), 10).width(), 10);
+            assert_eq!(bar(Bytes(used), (Bytes(reserved), "□".into()), Bytes(whole), 10).width(), 10);
         }
     }
 }

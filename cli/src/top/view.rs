@@ -1,6 +1,7 @@
 //! Lays the screen out, for a terminal of any size.
 
 use gpuslice_host::events::{Event, Kind};
+use gpuslice_host::status::swap_space;
 use gpuslice_model::slice::display_name;
 use gpuslice_model::text::printable;
 use ratatui::Frame;
@@ -14,17 +15,23 @@ use super::model::{HISTORY, Model};
 use super::rows::{self, Column};
 
 /// Each column's least width, and the width that it may grow to. A narrow terminal gets the first ones.
-const COLUMNS: [(Column, u16, usize); 11] = [
+const COLUMNS: [(Column, u16, usize); 17] = [
     (Column::Name, 16, 52),
     (Column::Used, 9, 9),
     (Column::Limit, 9, 9),
+    (Column::State, 9, 9),
     (Column::Busy, 4, 4),
     (Column::Cap, 4, 4),
+    (Column::Swapped, 9, 9),
     (Column::Refused, 7, 7),
     (Column::Bar, 8, 24),
+    (Column::Wake, 6, 6),
+    (Column::Waited, 6, 6),
     (Column::BusyHistory, 8, HISTORY),
     (Column::Held, 4, 4),
     (Column::MemoryHistory, 8, HISTORY),
+    (Column::Fixed, 9, 9),
+    (Column::Reserve, 9, 9),
     (Column::Weight, 9, 9),
 ];
 /// Names get this much before the columns of figures are joined by the others.
@@ -68,7 +75,8 @@ impl View {
 
         self.page = usize::from(table.height.saturating_sub(1));
         self.first_row = self.first_row.min(rows.len().saturating_sub(self.page));
-        draw_table(frame, table, &rows[self.first_row..rows.len().min(self.first_row + self.page)]);
+        let shown = &rows[self.first_row..rows.len().min(self.first_row + self.page)];
+        draw_table(frame, table, shown, model.has_swap());
         draw_events(frame, events, &model.events);
         frame.render_widget(self.footer(model, rows.len()), footer);
     }
@@ -77,12 +85,16 @@ impl View {
         if let Some(fault) = &model.fault {
             return printable(fault).red().into();
         }
-        let slices = match model.snapshot.slices.len() {
+        let slices: String = match model.snapshot.slices.len() {
             0 => "no slices".into(),
             1 => "1 slice".into(),
             count => format!("{count} slices"),
         };
-        let mut line = Line::from(vec![slices.into(), "  q".bold(), " quit".dim(), "  p".bold(), " processes".dim()]);
+        let mut line = Line::from(slices);
+        if model.has_swap() {
+            line.push_span(format!(", swap {} of {}", swap_space(&model.snapshot.slices), model.snapshot.swap_max));
+        }
+        line.extend(["  q".bold(), " quit".dim(), "  p".bold(), " processes".dim()]);
         if rows > self.page {
             let shown = format!(" rows {}-{} of {rows}", self.first_row + 1, self.first_row + self.page);
             line.extend(["  ↑↓".bold(), shown.dim()]);
@@ -91,8 +103,8 @@ impl View {
     }
 }
 
-fn draw_table(frame: &mut Frame, area: Rect, rows: &[rows::Row]) {
-    let columns = columns(area.width);
+fn draw_table(frame: &mut Frame, area: Rect, rows: &[rows::Row], has_swap: bool) {
+    let columns = columns(area.width, has_swap);
     let header = Row::new(columns.iter().map(|(column, _)| column.title())).reversed();
     let rows = rows.iter().map(|row| Row::new(columns.iter().map(|&(column, width)| row.cell(column, width))));
     let table = Table::new(rows, columns.iter().map(|&(_, width)| width)).header(header).column_spacing(SPACING);
@@ -100,13 +112,12 @@ fn draw_table(frame: &mut Frame, area: Rect, rows: &[rows::Row]) {
 }
 
 /// The columns that fit, from left to right, with their widths.
-fn columns(width: u16) -> Vec<(Column, u16)> {
+fn columns(width: u16, has_swap: bool) -> Vec<(Column, u16)> {
     let (mut chosen, mut left) = (Vec::new(), width.saturating_add(SPACING));
-    for (column, least, most) in COLUMNS {
-        let for_name = if matches!(column, Column::Name | Column::Used | Column::Limit | Column::Busy | Column::Cap) {
-            0
-        } else {
-            ROOMY_NAME - COLUMNS[0].1
+    for (column, least, most) in COLUMNS.into_iter().filter(|(column, ..)| has_swap || !column.is_for_swap()) {
+        let for_name = match column {
+            Column::Name | Column::Used | Column::Limit | Column::State | Column::Busy | Column::Cap => 0,
+            _ => ROOMY_NAME - COLUMNS[0].1,
         };
         if column != Column::Name && left < least + SPACING + for_name {
             break;
@@ -150,10 +161,10 @@ mod tests {
 
     #[test]
     fn the_columns_fit_every_width() {
-        for width in 0..400 {
-            let taken: u16 = columns(width).iter().map(|(_, width)| width + SPACING).sum();
+        for (width, has_swap) in (0..400).flat_map(|width| [(width, false), (width, true)]) {
+            let taken: u16 = columns(width, has_swap).iter().map(|(_, width)| width + SPACING).sum();
             assert!(taken - SPACING <= width, "{taken} of {width}");
         }
-        assert_eq!(columns(u16::MAX).len(), COLUMNS.len());
+        assert_eq!(columns(u16::MAX, true).len(), COLUMNS.len());
     }
 }

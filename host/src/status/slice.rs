@@ -1,47 +1,23 @@
-//! What the cards and slices are doing now. These types are the JSON of `gpus`, `ps` and `inspect`.
-//!
-//! Limits come from the records and PIDs from the kernel. Use comes from the ledgers, so it is each tenant's own word.
-
-#![forbid(unsafe_code)]
+//! One slice: its limits, its use and its processes.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpuslice_model::placement::{Capacity, Placement};
 use gpuslice_model::pod::Pod;
 use gpuslice_model::request::Priority;
 use gpuslice_model::slice::{Member, Slice};
-use gpuslice_model::terms::Terms;
-use gpuslice_model::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, Minor, NvmlIndex, Percent, Uuid};
+use gpuslice_model::units::{Bytes, ContainerPid, CudaOrdinal, HostPid, NvmlIndex, Percent, Uuid};
 use gpuslice_model::unreserved::Limits;
 use gpuslice_region::ledger::{ProcessUsage, Usage};
 use serde::Serialize;
 
-use crate::devices::DeviceCache;
+use super::swap::{State, SwapStatus};
 use crate::driver::Nvml;
 use crate::members::{PidPair, Processes};
 use crate::process;
-use crate::store::{Store, ledger};
-
-#[derive(Debug, Clone, Serialize)]
-pub struct CardStatus {
-    pub uuid: Uuid,
-    pub nvml_index: NvmlIndex,
-    pub minor: Minor,
-    pub name: String,
-    pub driver_version: String,
-    pub memory_total_bytes: Bytes,
-    /// Without the driver's own part and the headroom, and with overcommit.
-    pub memory_reservable_bytes: Bytes,
-    pub memory_reserved_bytes: Bytes,
-    pub memory_outside_bytes: Bytes,
-    pub memory_free_bytes: Bytes,
-    pub compute_reserved_percent: u32,
-    pub slices: usize,
-    pub unusable: Option<String>,
-}
+use crate::store::{Store, ledger, loan, swap};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct SliceStatus {
@@ -56,6 +32,8 @@ pub struct SliceStatus {
     /// Why a container's program cannot load the limiter.
     pub limiter_unloadable: Option<String>,
     pub gpus: Vec<GpuStatus>,
+    /// `None` for a slice that neither borrows nor waits.
+    pub swap: Option<SwapStatus>,
     /// Those that hold a slot in the ledger.
     pub processes: Vec<ProcessStatus>,
     pub containers: Vec<ContainerStatus>,
@@ -70,13 +48,22 @@ pub struct GpuStatus {
     pub memory_limit_bytes: Option<Bytes>,
     /// The limit in force: the one above, or with none what is unreserved on the card.
     pub memory_allowed_bytes: Option<Bytes>,
+    /// The part of the limit that is guaranteed.
+    pub memory_reserved_bytes: Bytes,
+    /// What counts against the limit, on the card or swapped out.
     pub memory_used_bytes: Bytes,
+    pub memory_swapped_bytes: Bytes,
+    /// What cannot leave the card.
+    pub memory_fixed_bytes: Bytes,
     pub memory_peak_bytes: Bytes,
     pub refusals: u64,
     pub last_refused_bytes: Bytes,
     pub compute_limit_percent: Option<Percent>,
     pub utilisation_percent: Option<f64>,
     pub held_back_seconds: f64,
+    pub state: State,
+    #[serde(skip)]
+    pub is_borrower: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -119,23 +106,11 @@ pub struct ContainerGpu {
     pub compute_limit_percent: Option<Percent>,
 }
 
-pub fn cards(terms: &Terms, cache: &DeviceCache, slices: &[Slice]) -> Vec<CardStatus> {
-    let status = |capacity: &Capacity| CardStatus {
-        uuid: capacity.card.uuid,
-        nvml_index: capacity.card.nvml_index,
-        minor: capacity.card.minor,
-        name: capacity.card.name.clone(),
-        driver_version: cache.inventory.driver_version.clone(),
-        memory_total_bytes: capacity.card.total_memory,
-        memory_reservable_bytes: capacity.reservable,
-        memory_reserved_bytes: capacity.reserved,
-        memory_outside_bytes: capacity.unmanaged_bytes,
-        memory_free_bytes: capacity.free(),
-        compute_reserved_percent: capacity.capped_percent,
-        slices: capacity.slices,
-        unusable: capacity.card.unusable.clone(),
-    };
-    Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, slices).capacities.iter().map(status).collect()
+impl GpuStatus {
+    /// The part of what it uses that is on the card.
+    pub fn resident(&self) -> Bytes {
+        self.memory_used_bytes - self.memory_swapped_bytes
+    }
 }
 
 /// Looks at slices, which come from [`Store::slices`]. Make a new one for each pass: it keeps what it has seen.
@@ -157,17 +132,21 @@ impl<'a> Observer<'a> {
     }
 
     pub fn status(&self, slice: &Slice) -> SliceStatus {
-        let usage = self.ledgers.usage(slice);
+        let usage = swap::report(&self.ledgers, slice);
         let containers: Vec<ContainerStatus> = slice.tenants().map(|member| container(slice, member)).collect();
         let ledger_damaged = usage.is_none() && containers.iter().any(|container| container.host_pid.is_some());
-        let usage = usage.unwrap_or_default();
+        let (report, usage) = usage.unwrap_or_default();
+        let state = State::of(slice.is_suspended(), &report);
         let gpus = slice.gpus.iter().zip(usage.gpus).enumerate().map(|(position, (gpu, used))| GpuStatus {
             uuid: gpu.uuid,
             nvml_index: gpu.nvml_index,
             cuda_ordinal: containers.first().and_then(|container| container.gpus[position].cuda_ordinal),
             memory_limit_bytes: gpu.memory,
             memory_allowed_bytes: gpu.memory.or_else(|| self.limits().in_force(slice, position)),
+            memory_reserved_bytes: gpu.reserved(),
             memory_used_bytes: Bytes(used.used_bytes),
+            memory_swapped_bytes: Bytes(report.gpus[position].swapped_bytes()),
+            memory_fixed_bytes: Bytes(report.gpus[position].standing.fixed),
             memory_peak_bytes: Bytes(used.peak_bytes),
             refusals: used.refusals,
             last_refused_bytes: Bytes(used.last_refused_bytes),
@@ -177,7 +156,11 @@ impl<'a> Observer<'a> {
                 metered => metered.map(|hundredths| f64::from(hundredths) / 100.0),
             },
             held_back_seconds: Duration::from_nanos(used.held_ns).as_secs_f64(),
+            state,
+            is_borrower: gpu.is_borrower(),
         });
+        let swap = (slice.is_borrower() || state != State::Running)
+            .then(|| SwapStatus::new(&report, &loan::read(self.store, slice).unwrap_or_default()));
         SliceStatus {
             id: slice.id.clone(),
             key: slice.key.clone(),
@@ -188,6 +171,7 @@ impl<'a> Observer<'a> {
             ledger_damaged,
             limiter_unloadable: containers.iter().find_map(|container| container.limiter_unloadable.clone()),
             gpus: gpus.collect(),
+            swap,
             processes: self.processes(slice, &usage),
             containers,
         }
@@ -223,6 +207,11 @@ impl<'a> Observer<'a> {
         processes.sort_by_key(|process| (process.host_pid, process.container_pid));
         processes
     }
+}
+
+/// The host's memory that is set aside for these slices.
+pub fn swap_space(slices: &[SliceStatus]) -> Bytes {
+    slices.iter().filter_map(|slice| slice.swap.as_ref()).map(|swap| swap.space_bytes).sum()
 }
 
 /// Whether [`add_utilisation`] has anything to add, and so whether NVML is worth opening.

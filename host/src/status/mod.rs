@@ -1,0 +1,14 @@
+//! What the cards and slices are doing now. These types are the JSON of `gpus`, `ps` and `inspect`.
+//!
+//! Limits come from the records and PIDs from the kernel. Use comes from the ledgers and the swap files, so it is each
+//! tenant's own word.
+
+#![forbid(unsafe_code)]
+
+mod card;
+mod slice;
+mod swap;
+
+pub use card::{CardStatus, cards, cards_now};
+pub use slice::{GpuStatus, Observer, ProcessStatus, SliceStatus, add_utilisation, lacks_utilisation, swap_space};
+pub use swap::{State, SwapStatus};
