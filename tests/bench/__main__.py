@@ -8,11 +8,11 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import caps, containers, crowds, overhead, report, scale, sharing, updates
+from bench import caps, containers, crowds, overhead, report, scale, sharing, swap, updates
 from bench.results import Results
 from bench.stage import Case, Skipped, Stage
 
-CASES = [case for part in (overhead, containers, caps, sharing, updates, scale, crowds) for case in part.CASES]
+CASES = [case for part in (overhead, containers, caps, sharing, updates, scale, crowds, swap) for case in part.CASES]
 
 
 class OutOfTime(BaseException):
@@ -29,13 +29,13 @@ def run_case(case: Case, stage: Stage, results: Results) -> bool:
     rows = results.begin(case.name)
     outcome = "done"
     try:
-        with stage.for_one_case():
+        with stage.for_one_case(case):
             signal.alarm(case.timeout)
             try:
                 for row in case.measure(stage):
                     rows.append(row)
                     results.save()
-                    print(f"  {report.line(row)}", flush=True)
+                    stage.say(report.line(row))
             finally:
                 signal.alarm(0)
     except Skipped as reason:
@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
 
     signal.signal(signal.SIGALRM, out_of_time)
     succeeded = True
-    with Stage(options.peer, options.seconds) as stage:
+    with Stage(options.peer, options.seconds, options.out) as stage:
         results = Results(options.out / "bench.json", stage.describe())
         for position, case in enumerate(chosen):
             torch_is_needed = any(later.needs_torch for later in chosen[position:])

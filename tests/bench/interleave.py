@@ -35,7 +35,8 @@ def in_turns(rounds: int, measures: Mapping[Side, Callable[[int], float]]) -> Sa
 
 def medians(what: str, unit: str, samples: Samples) -> Row:
     peer = median(samples["peer"]) if "peer" in samples else None
-    return Row(what, unit, median(samples["gpuslice"]), median(samples["bare"]), peer)
+    kept: dict[str, list[float]] = {side: values for side, values in samples.items()}
+    return Row(what, unit, median(samples["gpuslice"]), median(samples["bare"]), peer, samples=kept)
 
 
 def ratio(what: str, unit: str, samples: Samples, most: float | None) -> Row:

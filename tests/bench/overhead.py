@@ -13,8 +13,8 @@ from harness import KiB, MiB, Session, Workload
 COPIES = 3
 
 
-def start(stage: Stage) -> Iterator[Row]:
-    parents = {side: stage.tenant(side) for side in stage.sides}
+def start(stage: Stage, **request: object) -> Iterator[Row]:
+    parents = {side: stage.tenant(side, **request) for side in stage.sides}
     resident: Samples = {side: [] for side in stage.sides}
 
     def start_one(side: Side, _round: int) -> float:
@@ -30,8 +30,8 @@ def start(stage: Stage) -> Iterator[Row]:
     yield excess("host memory of a process", "MiB", {side: resident[side] for side in times}, 1)
 
 
-def ready_copy(stage: Stage, side: Side) -> Session:
-    tenant = stage.tenant(side).with_context()
+def ready_copy(stage: Stage, side: Side, **request: object) -> Session:
+    tenant = stage.tenant(side, **request).with_context()
     # A small block that stays, as in any real program. With none, each free would hand a whole page back to the card.
     tenant.take(4 * KiB)
     tenant.do("launch", 0, 1)
@@ -46,9 +46,9 @@ def fill(tenants: list[Session]) -> int:
     return sum(tenant.do("fill", "alloc", 4 * KiB, 20_000)["blocks"] for tenant in tenants)
 
 
-def calls(stage: Stage) -> Iterator[Row]:
+def calls(stage: Stage, **request: object) -> Iterator[Row]:
     def copies_of(side: Side) -> list[Session]:
-        return [ready_copy(stage, side) for _ in range(COPIES)]
+        return [ready_copy(stage, side, **request) for _ in range(COPIES)]
 
     tenants: dict[Side, list[Session]] = {"bare": copies_of("bare"), "gpuslice": copies_of("gpuslice")}
     if peers := stage.on_peer(lambda: copies_of("peer")):

@@ -7,7 +7,19 @@ from bench.results import Outcome, Row, load
 
 CAPS_PART = "compute/caps/"
 PEER = "HAMi-core"
-TITLES = {"overhead": "Overhead in a process", "containers": "Containers", "compute": "Compute"}
+BUSY_SWAPS_PART = "swap/busy"
+# A case's table is that of the first of these that it is under, or else that of its name's first part.
+TITLES = {
+    "overhead": "Overhead in a process",
+    "swap/llamas/turns": "Five Llamas of 16 GiB on 24 GiB",
+    "swap/llamas/checkpoint": "One Llama, beside the driver's checkpoint",
+    "swap/notebooks": "30 notebooks of 2 GiB on 16 GiB",
+    "swap/trainings": "Two trainings that do not fit together",
+    "swap/server": "A guaranteed server beside swaps",
+    "swap/room": "A borrower on a card with room",
+    "swap/residue": "A swapped-out process",
+    BUSY_SWAPS_PART: "Swapped while busy",
+}
 
 
 def number(value: float | None) -> str:
@@ -47,6 +59,13 @@ def _plain_table(rows: Sequence[Row]) -> str:
     table = [["case", "no limiter", "gpuslice", PEER, "also"], *map(cells, rows)]
     head, *body = zip(*(column for column in zip(*table, strict=True) if any(column[1:])), strict=True)
     return _table(head, body)
+
+
+def _busy_swaps_table(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        return [row.what, *map(number, (row.gpuslice, *row.more.values()))]
+
+    return _table(["program", "swaps", *rows[0].more], sorted(map(cells, rows)))
 
 
 def _caps_table(shapes: Sequence[Sequence[Row]]) -> str:
@@ -126,9 +145,11 @@ def write(files: Sequence[Path], out: Path) -> None:
     parts: dict[str, list[Row]] = {}
     for name, case in cases.items():
         if not name.startswith(CAPS_PART) and case.rows:
-            parts.setdefault(name.partition("/")[0], []).extend(case.rows)
+            part = next((part for part in TITLES if name.startswith(part)), name.partition("/")[0])
+            parts.setdefault(part, []).extend(case.rows)
     for part, rows in parts.items():
-        sections += [f"### {TITLES.get(part, part.capitalize())}", _plain_table(rows)]
+        table = _busy_swaps_table if part == BUSY_SWAPS_PART else _plain_table
+        sections += [f"### {TITLES.get(part, part.capitalize())}", table(rows)]
 
     if unfinished := [
         f"- `{name}`: {case.outcome.splitlines()[0]}" for name, case in cases.items() if case.outcome != "done"

@@ -19,6 +19,8 @@ class Row:
     met: bool | None = None
     # Further figures, by names that read well in a table.
     more: dict[str, float] = field(default_factory=dict)
+    # What the figures were made from. No table shows it.
+    samples: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass

@@ -34,6 +34,7 @@ class Case:
     measure: Callable[["Stage"], Iterator[Row]]
     timeout: int = 60
     needs_torch: bool = False
+    sim_options: tuple[str, ...] = ()
 
     def is_under(self, name: str) -> bool:
         return f"{self.name}/".startswith(f"{name.rstrip('/')}/")
@@ -43,7 +44,9 @@ class Stage:
     # The present case's own. All that runs on it ends with the case.
     machine: Machine
 
-    def __init__(self, peer: Path | None, seconds: float) -> None:
+    def __init__(self, peer: Path | None, seconds: float, out: Path) -> None:
+        self.out = out
+        self._began = now()
         self._peer = peer and peer.resolve()
         self.window = whole_periods(seconds)
         self.sides: list[Side] = ["bare", "gpuslice", "peer"] if peer else ["bare", "gpuslice"]
@@ -71,11 +74,17 @@ class Stage:
             yield machine
 
     @contextmanager
-    def for_one_case(self) -> Iterator[None]:
-        with self.new_machine() as self.machine:
+    def for_one_case(self, case: Case) -> Iterator[None]:
+        self._began = now()
+        with self.new_machine(*case.sim_options) as self.machine:
             if not REAL:
                 self._card, self._observer = self.machine.first_in_cuda, self.machine.outside()
             yield
+
+    def say(self, text: str, *figures: float) -> None:
+        """Progress, with the seconds since the case began."""
+        listed = ":" * bool(figures) + "".join(f" {figure:.{0 if figure >= 100 else 2}f}" for figure in figures)
+        print(f"  {(now() - self._began) / SECOND:5.1f} s  {text}{listed}", flush=True)
 
     def describe(self) -> str:
         cores = f"{os.cpu_count()} cores"

@@ -2,6 +2,7 @@
 
 import cupy
 from protocol import Reply, Tenant, serve
+from rounds import Round, mixing
 
 
 class CupyTenant(Tenant):
@@ -12,6 +13,9 @@ class CupyTenant(Tenant):
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+
+    def new_round(self, _kind: str) -> Round:
+        return mixing(cupy, lambda function: function)
 
     def free_all(self) -> Reply:
         super().free_all()

@@ -2,6 +2,7 @@
 
 import jax
 from protocol import Reply, Tenant, serve
+from rounds import Round, mixing
 
 
 class JaxTenant(Tenant):
@@ -10,6 +11,9 @@ class JaxTenant(Tenant):
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
+
+    def new_round(self, _kind: str) -> Round:
+        return mixing(jax.numpy, jax.jit)
 
     def info(self) -> Reply:
         return {"pool": jax.devices("gpu")[0].memory_stats()["bytes_limit"]}

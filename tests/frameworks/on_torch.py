@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 import torch
 import torch.multiprocessing
 from protocol import Reply, Tenant, serve
+from rounds import Round
+from torch_rounds import KINDS, repeat_to_the_bit
 
 DEVICE = "cuda"
 
@@ -105,6 +107,11 @@ class TorchTenant(Tenant):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, torch.cuda.OutOfMemoryError)
 
+    def new_round(self, kind: str) -> Round:
+        repeat_to_the_bit()
+        torch.manual_seed(0)
+        return KINDS[kind]()
+
     def free_all(self) -> Reply:
         super().free_all()
         torch.cuda.empty_cache()
@@ -144,9 +151,7 @@ class TorchTenant(Tenant):
 
     def train(self, steps: str) -> Reply:
         """ResNet-50 from a fixed seed, with the settings that make its losses repeat to the bit."""
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.backends.cudnn.deterministic = True
-        torch.backends.cudnn.benchmark = False
+        repeat_to_the_bit()
         step = resnet_training(batch=16)
         return {"losses": [step().item() for _ in range(int(steps))]}
 

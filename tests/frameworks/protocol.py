@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from rounds import Round, Rounds
+
 Reply = dict[str, Any]
 OUT_OF_MEMORY = 2
 
@@ -21,6 +23,9 @@ class Tenant:
         raise NotImplementedError
 
     def is_out_of_memory(self, error: Exception) -> bool:
+        raise NotImplementedError
+
+    def new_round(self, kind: str) -> Round:
         raise NotImplementedError
 
     def fill(self, _route: str, size: str, most: str) -> Reply:
@@ -40,6 +45,23 @@ class Tenant:
     def free_all(self) -> Reply:
         self.blocks.clear()
         return {}
+
+    def prepare_rounds(self, kind: str) -> Reply:
+        self._round = self.new_round(kind)
+        first, second = self._round(), self._round()
+        assert first == second, "two rounds differ"
+        return {"checksum": first}
+
+    def start_rounds(self, checksum: str) -> Reply:
+        self._rounds = Rounds(self._round, int(checksum))
+        return {}
+
+    def await_round(self) -> Reply:
+        self._rounds.await_one()
+        return {}
+
+    def stop_rounds(self) -> Reply:
+        return self._rounds.stop()
 
 
 def serve(tenant: Tenant) -> None:

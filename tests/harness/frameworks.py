@@ -6,6 +6,13 @@ from pathlib import Path
 
 import pytest
 
+# PyTorch's, with their values of `PYTORCH_CUDA_ALLOC_CONF`.
+ALLOCATORS = {
+    "native": "backend:native",
+    "expandable": "expandable_segments:True",
+    "cudaMallocAsync": "backend:cudaMallocAsync",
+}
+
 
 def missing(*packages: str) -> list[str]:
     return [package for package in packages if find_spec(package) is None]

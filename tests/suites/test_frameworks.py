@@ -3,16 +3,12 @@
 import pytest
 
 from harness import OUT_OF_MEMORY, SLACK, GiB, MiB, frameworks
+from harness.frameworks import ALLOCATORS
 
 pytestmark = pytest.mark.real("frameworks need all of CUDA")
 
 LIMIT = 4 * GiB
 BLOCK = 256 * MiB
-ALLOCATORS = {
-    "native": "backend:native",
-    "expandable": "expandable_segments:True",
-    "cudaMallocAsync": "backend:cudaMallocAsync",
-}
 
 
 def runs_out_cleanly_and_carries_on(machine, tenant, record_property):
