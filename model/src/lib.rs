@@ -1,6 +1,7 @@
 //! Requests, slices and placement, and the policies that follow from them. Nothing here does I/O or reads a clock.
 
 pub mod application;
+pub mod arbiter;
 pub mod cards;
 pub mod error;
 pub mod find;
