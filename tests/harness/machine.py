@@ -208,6 +208,16 @@ class Machine:
         """Makes the simulated kernel fail the next requests to open channels."""
         self.call([BIN / "gpuslice-sim", "fail-opens", self.folder, count])
 
+    def hold(self, step: str, after: int = 0) -> None:
+        """Makes the simulated kernel hold the next thread that comes to a step of a swap, once `after` have passed."""
+        self.call([BIN / "gpuslice-sim", "hold", self.folder, step, "--after", after])
+
+    def await_hold(self) -> None:
+        eventually(lambda: self.account()["holding"], "a thread is held")
+
+    def release(self) -> None:
+        self.call([BIN / "gpuslice-sim", "release", self.folder])
+
     def used(self, card: Card | None = None) -> int:
         """The bytes that this machine's programs hold on a card, or on all, by the driver's word and not the ledger's.
 

@@ -1,127 +1,82 @@
-//! Contexts: their channels, and the memory that they take before the program has asked for any.
+//! Contexts, and the memory that they take before the program has asked for any.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
 use gpuslice_sim_kernel::abi::*;
 use gpuslice_sim_kernel::client::Device;
 use gpuslice_sim_kernel::machine::quirk;
 use gpuslice_sim_kernel::{MIB, Out, PAGE, c_api};
 
+use crate::channels::Channels;
 use crate::devices::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR, device};
 use crate::managed::Managed;
+use crate::mappings::{AddressSpace, Mapped, Mapping};
 use crate::memory::Chunk;
-use crate::physical::{Physical, memory_object};
-use crate::{Result, State, Table, driver, error, from_status, put, state};
+use crate::physical::{Physical, Subtree, memory_object};
+use crate::{Result, State, Table, driver, error, put, state};
 
-/// With the 264 MiB of the default stack, a context takes 500 MiB.
-const BUFFERS_MIB: [u64; 5] = [2, 56, 86, 90, 2];
-const DEFAULT_STACK: u64 = 1024;
+/// With its USERD block and the 264 MiB of this stack, a context takes 500 MiB.
+const SIZES: ([u64; 4], u64) = ([56, 86, 90, 2], 1024);
+/// And with 6 MiB of stack, 16.
+const SMALL_SIZES: ([u64; 4], u64) = ([2; 4], 16);
 const LIMIT_STACK_SIZE: u32 = 0;
 const TIME_SLICE_US: u64 = 2048;
 
 thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
 
-/// An object that is freed with all that is below it, in one request.
-struct Subtree {
-    parent: Handle,
-    handle: Handle,
-}
-
-impl Subtree {
-    fn new<T: AllocParams>(parent: Handle, class: u32, params: &mut T) -> Result<Self> {
-        Ok(Self { parent, handle: driver()?.client.alloc(parent, class, params).map_err(from_status)? })
-    }
-}
-
-impl Drop for Subtree {
-    fn drop(&mut self) {
-        if let Ok(driver) = driver() {
-            driver.client.free(self.parent, self.handle);
-        }
-    }
-}
-
-/// The channels are freed one by one, and then the group.
-pub struct ChannelGroup {
-    _channels: Vec<Subtree>,
-    group: Subtree,
-}
-
-impl ChannelGroup {
-    fn new(device: &Device, engine: u32, channels: usize) -> Result<Self> {
-        let mut params = GroupParams { engine, ..GroupParams::zeroed() };
-        Self::under(Subtree::new(device.device, class::CHANNEL_GROUP, &mut params)?, engine, channels)
-    }
-
-    fn for_compute(device: &Device) -> Result<Self> {
-        let driver = driver()?;
-        let reaches_server = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_none_or(|path| Path::new(&path).is_dir());
-        if !(driver.machine.has(quirk::MPS) && reaches_server) {
-            return Self::new(device, if driver.machine.has(quirk::TURING) { 0 } else { ENGINE_COMPUTE }, 8);
-        }
-        let join = |value| driver.client.touch(device.device, touch::JOIN_SERVER, &mut Word { value });
-        let handle = driver.client.with_new_handle(join).map_err(from_status)?;
-        Self::under(Subtree { parent: device.device, handle }, ENGINE_COMPUTE, 2)
-    }
-
-    fn under(group: Subtree, engine: u32, channels: usize) -> Result<Self> {
-        let class = if driver()?.machine.has(quirk::TURING) { class::TURING_CHANNEL } else { class::CHANNEL };
-        let channel = |_| Subtree::new(group.handle, class, &mut ChannelParams { engine, ..Plain::zeroed() });
-        let channels = (0..channels).map(channel).collect::<Result<_>>()?;
-        let mut params = ScheduleGroup { enable: 1, ..ScheduleGroup::zeroed() };
-        driver()?.client.control(group.handle, command::SCHEDULE_GROUP, &mut params).map_err(from_status)?;
-        Ok(Self { _channels: channels, group })
-    }
-
-    pub fn handle(&self) -> Handle {
-        self.group.handle
-    }
-}
-
+/// The fields are dropped in their order: channels before their memory, and mappings before their objects.
 pub struct Context {
     pub ordinal: i32,
     pub device: Device,
-    pub compute: ChannelGroup,
+    pub channels: Channels,
     /// All the work that was ever queued.
     pub submitted_ns: u64,
     /// Where the next small block goes.
     pub chunk: Option<Chunk>,
     stack_limit: u64,
-    stack: Option<Physical>,
-    _copy: Vec<ChannelGroup>,
+    stack: Option<Arc<Mapped>>,
     _semaphores: Managed,
+    _buffer_mappings: Vec<Mapping>,
     _buffers: Subtree,
 }
 
-fn stack(device: Device, limit: u64) -> Result<Physical> {
-    Physical::from_heap(device, limit.max(1).saturating_mul((MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR).into()))
+/// The sizes of a context's buffers in MiB, and its default stack limit.
+fn sizes() -> Result<([u64; 4], u64)> {
+    Ok(if driver()?.machine.has(quirk::SMALL_CONTEXTS) { SMALL_SIZES } else { SIZES })
+}
+
+fn stack(device: Device, limit: u64) -> Result<Arc<Mapped>> {
+    let size = limit.max(1).saturating_mul((MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR).into());
+    Mapped::new(if limit == sizes()?.1 { Physical::on_card(device, size)? } else { Physical::from_heap(device, size)? })
 }
 
 impl Context {
     fn new(ordinal: i32) -> Result<Self> {
-        let device = device(ordinal)?;
+        let (device, (buffer_sizes, stack_limit)) = (device(ordinal)?, sizes()?);
+        let space = AddressSpace::of(device)?;
         // The buffers get a parent of their own, so that their end is seen only as the parent's.
         let buffers = Subtree::new(device.device, class::SUBDEVICE, &mut SubdeviceParams::zeroed())?;
-        for mib in BUFFERS_MIB {
-            memory_object(buffers.handle, class::VIDEO_MEMORY, ATTR_VIDEO, mib * MIB)?;
-        }
+        let buffer = |mib| {
+            Mapping::new(device, memory_object(buffers.handle, class::VIDEO_MEMORY, ATTR_VIDEO, mib * MIB)?, mib * MIB)
+        };
+        let buffer_mappings = buffer_sizes.into_iter().map(buffer).collect::<Result<_>>()?;
         let context = Self {
             ordinal,
             device,
-            compute: ChannelGroup::for_compute(&device)?,
+            channels: Channels::new(&space)?,
             submitted_ns: 0,
             chunk: None,
-            stack_limit: DEFAULT_STACK,
-            _copy: (0..3).map(|number| ChannelGroup::new(&device, ENGINE_COPY + number, 4)).collect::<Result<_>>()?,
+            stack_limit,
             _semaphores: Managed::map(PAGE)?,
-            stack: Some(stack(device, DEFAULT_STACK)?),
+            stack: Some(stack(device, stack_limit)?),
+            _buffer_mappings: buffer_mappings,
             _buffers: buffers,
         };
         // A context works where this control is denied.
         let mut slice = TimeSlice { microseconds: TIME_SLICE_US };
-        let _ = driver()?.client.control(context.compute.handle(), command::SET_TIME_SLICE, &mut slice);
+        let _ = driver()?.client.control(context.channels.compute_group(), command::SET_TIME_SLICE, &mut slice);
         Ok(context)
     }
 }

@@ -1,23 +1,28 @@
 //! The stand-in `libcuda.so.1`: CUDA's driver API, turned into the requests that the real library makes.
 //!
-//! A context takes 500 MiB, a managed mapping of 2 MiB, a group of eight compute channels and three groups for copies.
-//! Blocks up to 1 MiB share a page of 2 MiB and larger ones are rounded up to it; pools grow in steps of 32 MiB;
-//! handles and addresses are used again at once. Managed memory comes to a card all at once. A block's content is one
-//! byte. A kernel named `spin` works for as many nanoseconds as its one `u64` parameter says, and any other for 1 µs.
+//! A context takes 500 MiB (16 with `--small-contexts`), a managed mapping of 2 MiB, a group of eight compute channels
+//! and three groups for copies. Blocks up to 1 MiB share a page of 2 MiB and larger ones are rounded up to it; pools
+//! grow in steps of 32 MiB; handles and addresses are used again at once. Managed memory comes to a card all at once. A
+//! block's content is one byte, and setting or reading it is work for a copy channel. A kernel named `spin` works for
+//! as many nanoseconds as its one `u64` parameter says, and any other for 1 µs.
 //!
-//! Unlike the real library, it reads a card's total at each call. To reach more of the limiter, the stack and pinned
+//! Unlike the real library, it reads a card's total at each call, and the addresses that it gives the program are not
+//! those that it maps for the card. To reach more of the limiter, a stack of another size than the default and pinned
 //! memory come by the older heap request, and a context's buffers are freed only through their parent.
 
+mod channels;
 mod contexts;
 mod devices;
 mod graphs;
 mod managed;
+mod mappings;
 mod memory;
 mod modules;
 mod physical;
 mod pools;
 mod sharing;
 mod virtual_memory;
+mod windows;
 mod work;
 
 use std::collections::BTreeMap;
@@ -43,6 +48,7 @@ mod error {
     pub const OPERATING_SYSTEM: u32 = 304;
     pub const INVALID_HANDLE: u32 = 400;
     pub const NOT_FOUND: u32 = 500;
+    pub const ILLEGAL_ADDRESS: u32 = 700;
     pub const NOT_PERMITTED: u32 = 800;
     pub const UNKNOWN: u32 = 999;
 }
@@ -54,6 +60,7 @@ fn from_status(status: Status) -> u32 {
         status::NO_MEMORY => error::OUT_OF_MEMORY,
         status::INSUFFICIENT_PERMISSIONS => error::NOT_PERMITTED,
         status::INVALID_ARGUMENT => error::INVALID_VALUE,
+        status::CHANNEL_FAULT => error::ILLEGAL_ADDRESS,
         client::IOCTL_FAILED => error::OPERATING_SYSTEM,
         _ => error::UNKNOWN,
     }
@@ -96,6 +103,7 @@ struct Driver {
     uvm: File,
     /// By ordinal.
     devices: Vec<Device>,
+    addresses: Mutex<mappings::Addresses>,
     state: Mutex<State>,
 }
 
@@ -133,7 +141,8 @@ fn start() -> Result<Driver> {
     machine.open_device("nvidiactl").map_err(|_| error::NO_DEVICE)?;
     let client = Client::open(machine).map_err(from_status)?;
     let cards = devices::visible(machine.granted_cards())?;
-    let devices = cards.into_iter().map(|card| client.open_device(card).map_err(from_status)).collect::<Result<_>>()?;
+    let open = |card| client.open_device(card).map_err(from_status);
+    let devices = cards.into_iter().map(open).collect::<Result<Vec<_>>>()?;
     let uvm = machine.open_device("nvidia-uvm").map_err(|_| error::UNKNOWN)?;
     let mut request = UvmInitialize::zeroed();
     // SAFETY: the request has this layout and holds no pointer.
@@ -141,7 +150,8 @@ fn start() -> Result<Driver> {
     if request.status != status::OK {
         return Err(from_status(request.status));
     }
-    Ok(Driver { machine, client, uvm, devices, state: Mutex::default() })
+    devices.iter().try_for_each(|device| windows::map_doorbell(machine, &client, device))?;
+    Ok(Driver { machine, client, uvm, devices, addresses: Mutex::default(), state: Mutex::default() })
 }
 
 c_api! {

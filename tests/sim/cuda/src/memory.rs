@@ -5,8 +5,10 @@ use std::sync::{Arc, Weak};
 
 use gpuslice_sim_kernel::{MIB, Out, PAGE, c_api};
 
+use crate::channels::access;
 use crate::contexts::current_handle;
 use crate::managed::{HostRange, Managed};
+use crate::mappings::Mapped;
 use crate::physical::{Physical, whole_pages};
 use crate::{Result, State, error, put, state};
 
@@ -17,11 +19,11 @@ const ALIGNMENT: u64 = 512;
 const FIRST_ADDRESS: u64 = 0x1000_0000_0000;
 
 pub enum Backing {
-    Whole(Arc<Physical>),
-    /// A part of a chunk, or of a pool's pieces.
+    Whole(Arc<Mapped>),
+    /// A part of a chunk, or of a pool's pieces. It begins at `offset` of the first.
     Part {
-        _of: Vec<Arc<Physical>>,
-        contents: u8,
+        of: Vec<Arc<Mapped>>,
+        offset: u64,
     },
     Managed {
         memory: Managed,
@@ -42,7 +44,7 @@ pub struct Block {
 
 /// A page that small blocks are cut from. It lasts as long as one of them does.
 pub struct Chunk {
-    page: Weak<Physical>,
+    page: Weak<Mapped>,
     used: u64,
 }
 
@@ -100,12 +102,12 @@ pub fn allocate(state: &mut State, size: u64) -> Result<u64> {
         let open = context.chunk.as_ref().filter(|chunk| chunk.used + needed <= PAGE);
         let (page, used) = match open.and_then(|chunk| Some((chunk.page.upgrade()?, chunk.used))) {
             Some(open) => open,
-            None => (Arc::new(Physical::on_card(context.device, PAGE)?), 0),
+            None => (Mapped::new(Physical::on_card(context.device, PAGE)?)?, 0),
         };
         context.chunk = Some(Chunk { page: Arc::downgrade(&page), used: used + needed });
-        Backing::Part { _of: vec![page], contents: 0 }
+        Backing::Part { of: vec![page], offset: used }
     } else {
-        Backing::Whole(Arc::new(Physical::on_card(context.device, size)?))
+        Backing::Whole(Mapped::new(Physical::on_card(context.device, size)?)?)
     };
     state.blocks.add(Block { size, context: current_handle(), backing })
 }
@@ -113,18 +115,21 @@ pub fn allocate(state: &mut State, size: u64) -> Result<u64> {
 /// Sets a block's contents if a byte is given, and returns them.
 fn contents(address: u64, length: u64, byte: Option<u8>) -> Result<u8> {
     let mut state = state()?;
-    let device = state.contexts.current()?.device;
-    let contents = match &mut state.blocks.holding(address, length)?.backing {
-        Backing::Whole(physical) => return physical.contents(byte),
+    let context = state.contexts.current()?;
+    let (device, channel) = (context.device, context.channels.copy_channel());
+    let (place, managed) = match &mut state.blocks.holding(address, length)?.backing {
+        Backing::Whole(memory) => (Some(memory.place(0)), None),
+        Backing::Part { of, offset } => (of.first().map(|first| first.place(*offset)), None),
         Backing::Pinned { .. } => return Err(error::INVALID_VALUE),
-        Backing::Part { contents, .. } => contents,
         Backing::Managed { memory, contents } => {
             memory.move_to(Some(device));
-            contents
+            *contents = byte.unwrap_or(*contents);
+            (None, Some(*contents))
         }
     };
-    *contents = byte.unwrap_or(*contents);
-    Ok(*contents)
+    // Other threads go on while this one waits for the card.
+    drop(state);
+    access(channel, place, byte).map(|found| managed.unwrap_or(found))
 }
 
 /// `CUDA_ARRAY3D_DESCRIPTOR`

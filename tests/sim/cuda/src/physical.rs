@@ -1,7 +1,7 @@
 //! Memory objects of the kernel's, each freed with its last user.
 
 use gpuslice_sim_kernel::PAGE;
-use gpuslice_sim_kernel::abi::{ATTR_LOCATION_HOST, ATTR_VIDEO, Contents, Handle, MemoryParams, Plain, class, touch};
+use gpuslice_sim_kernel::abi::{ATTR_LOCATION_HOST, ATTR_VIDEO, AllocParams, Handle, MemoryParams, Plain, class};
 use gpuslice_sim_kernel::client::Device;
 
 use crate::{Result, driver, error, from_status};
@@ -12,6 +12,26 @@ pub struct Physical {
     pub size: u64,
 }
 
+/// An object that is freed with all that is below it, in one request.
+pub struct Subtree {
+    pub parent: Handle,
+    pub handle: Handle,
+}
+
+impl Subtree {
+    pub fn new<T: AllocParams>(parent: Handle, class: u32, params: &mut T) -> Result<Self> {
+        Ok(Self { parent, handle: driver()?.client.alloc(parent, class, params).map_err(from_status)? })
+    }
+}
+
+impl Drop for Subtree {
+    fn drop(&mut self) {
+        if let Ok(driver) = driver() {
+            driver.client.free(self.parent, self.handle);
+        }
+    }
+}
+
 pub fn whole_pages(size: u64) -> Result<u64> {
     match size {
         0 => Err(error::INVALID_VALUE),
@@ -20,8 +40,9 @@ pub fn whole_pages(size: u64) -> Result<u64> {
 }
 
 pub fn memory_object(parent: Handle, class: u32, attr: u32, size: u64) -> Result<Handle> {
-    let mut params = MemoryParams { attr, size, alignment: PAGE, ..MemoryParams::zeroed() };
-    driver()?.client.alloc(parent, class, &mut params).map_err(from_status)
+    let client = &driver()?.client;
+    let mut params = MemoryParams { owner: client.handle, attr, size, alignment: PAGE, ..MemoryParams::zeroed() };
+    client.alloc(parent, class, &mut params).map_err(from_status)
 }
 
 impl Physical {
@@ -51,13 +72,6 @@ impl Physical {
         let size = whole_pages(size)?;
         let handle = driver()?.client.heap_alloc(device.device, size, ATTR_LOCATION_HOST).map_err(from_status)?;
         Ok(Self { device, handle, size })
-    }
-
-    /// Sets the contents if a byte is given, and returns them.
-    pub fn contents(&self, byte: Option<u8>) -> Result<u8> {
-        let mut contents = Contents { write: byte.is_some().into(), byte: byte.unwrap_or(0) };
-        driver()?.client.touch(self.handle, touch::CONTENTS, &mut contents).map_err(from_status)?;
-        Ok(contents.byte)
     }
 }
 

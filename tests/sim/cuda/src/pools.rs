@@ -7,6 +7,7 @@ use gpuslice_sim_kernel::client::Device;
 use gpuslice_sim_kernel::{MIB, Out, c_api};
 
 use crate::devices::device;
+use crate::mappings::Mapped;
 use crate::memory::{Backing, Block};
 use crate::physical::Physical;
 use crate::virtual_memory::Properties;
@@ -18,7 +19,7 @@ const RELEASE_THRESHOLD: u32 = 4;
 pub struct Pool {
     device: Device,
     /// Each with the bytes handed out since it was last idle. A piece is idle when only the pool refers to it.
-    pieces: Vec<(Arc<Physical>, u64)>,
+    pieces: Vec<(Arc<Mapped>, u64)>,
     /// What the pool keeps at a synchronisation.
     threshold: u64,
 }
@@ -35,27 +36,28 @@ impl Pool {
         for (_, used) in self.pieces.iter_mut().filter(|(piece, _)| Arc::strong_count(piece) == 1) {
             *used = 0;
         }
-        let room: u64 = self.pieces.iter().map(|(piece, used)| piece.size - used).sum();
+        let room: u64 = self.pieces.iter().map(|(piece, used)| piece.memory.size - used).sum();
         if size > room {
             let growth = (size - room).checked_next_multiple_of(PIECE).ok_or(error::OUT_OF_MEMORY)?;
-            self.pieces.push((Arc::new(Physical::on_card(self.device, growth)?), 0));
+            self.pieces.push((Mapped::new(Physical::on_card(self.device, growth)?)?, 0));
         }
-        let (mut needed, mut parts) = (size, Vec::new());
+        let (mut needed, mut parts, mut offset) = (size, Vec::new(), None);
         for (piece, used) in &mut self.pieces {
-            let taken = needed.min(piece.size - *used);
+            let taken = needed.min(piece.memory.size - *used);
             if taken > 0 {
+                offset.get_or_insert(*used);
                 (*used, needed) = (*used + taken, needed - taken);
                 parts.push(piece.clone());
             }
         }
-        Ok(Block { size, context: 0, backing: Backing::Part { _of: parts, contents: 0 } })
+        Ok(Block { size, context: 0, backing: Backing::Part { of: parts, offset: offset.unwrap_or(0) } })
     }
 
     pub fn trim_to(&mut self, keep: u64) {
-        let mut reserved: u64 = self.pieces.iter().map(|(piece, _)| piece.size).sum();
+        let mut reserved: u64 = self.pieces.iter().map(|(piece, _)| piece.memory.size).sum();
         self.pieces.retain(|(piece, _)| {
             let goes = reserved > keep && Arc::strong_count(piece) == 1;
-            reserved -= if goes { piece.size } else { 0 };
+            reserved -= if goes { piece.memory.size } else { 0 };
             !goes
         });
     }

@@ -8,6 +8,7 @@ use gpuslice_sim_kernel::client::Device;
 use gpuslice_sim_kernel::{Out, c_api};
 
 use crate::contexts::current_handle;
+use crate::mappings::Mapped;
 use crate::memory::{Backing, Block};
 use crate::physical::Physical;
 use crate::virtual_memory::{Allocation, HANDLE_DESCRIPTOR};
@@ -67,7 +68,7 @@ c_api! {
     fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) {
         let (client, mut state) = (&driver()?.client, state()?);
         let memory = match &state.blocks.holding(address, 1)?.backing {
-            Backing::Whole(memory) => memory,
+            Backing::Whole(mapped) => &mapped.memory,
             _ => return Err(error::INVALID_VALUE),
         };
         client.share(memory.handle).map_err(from_status)?;
@@ -81,7 +82,7 @@ c_api! {
         let (device, size) = (device_with(shared.instance)?, shared.size);
         let handle = driver()?.client.duplicate(device.device, shared.client, shared.object);
         let memory = Physical { device, handle: handle.map_err(|_| error::INVALID_HANDLE)?, size };
-        let backing = Backing::Whole(Arc::new(memory));
+        let backing = Backing::Whole(Mapped::new(memory)?);
         put(address, state.blocks.add(Block { size, context: current_handle(), backing })?)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gpuslice_sim_kernel::{Out, PAGE, c_api};
 
 use crate::devices::device;
+use crate::mappings::Mapped;
 use crate::memory::{Backing, Block};
 use crate::physical::Physical;
 use crate::{Table, error, put, state};
@@ -19,6 +20,13 @@ pub struct Properties {
     handle_types: u32,
     location_kind: u32,
     pub location_id: i32,
+}
+
+/// How `CUmemAccessDesc` begins. Only the first of a list is read.
+#[repr(C)]
+struct AccessRight {
+    location_kind: u32,
+    location_id: i32,
 }
 
 pub struct Allocation {
@@ -61,12 +69,18 @@ c_api! {
         if state.blocks.holding(address, 1).is_ok() {
             return Err(error::ALREADY_MAPPED);
         }
-        state.blocks.by_address.insert(address, Block { size, context: 0, backing: Backing::Whole(memory) });
+        let backing = Backing::Whole(Mapped::virtually(memory)?);
+        state.blocks.by_address.insert(address, Block { size, context: 0, backing });
         Ok(())
     }
 
-    fn cuMemSetAccess(address: u64) {
-        state()?.blocks.holding(address, 1).map(drop)
+    fn cuMemSetAccess(address: u64, _size: u64, first: Option<&AccessRight>) {
+        match (&state()?.blocks.holding(address, 1)?.backing, first) {
+            (Backing::Whole(mapped), Some(right)) if right.location_kind == LOCATION_DEVICE => {
+                mapped.show_to(device(right.location_id)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn cuMemUnmap(address: u64, size: u64) {

@@ -39,7 +39,7 @@ fn ring(state: &mut State, context: usize, add_ns: u64) -> Result<(Work, u64)> {
     let context = state.contexts.all.get(context).map_err(|_| error::INVALID_CONTEXT)?;
     let mut work = Work { add_ns, ..Work::zeroed() };
     loop {
-        match driver()?.client.touch(context.compute.handle(), touch::WORK, &mut work) {
+        match driver()?.client.touch(context.channels.compute_group(), touch::WORK, &mut work) {
             Err(status::INSUFFICIENT_RESOURCES) => thread::sleep(CLOSED_POLL),
             result => break result.map_err(from_status)?,
         }

@@ -6,12 +6,17 @@ pub type Status = u32;
 pub const IOCTL_TYPE: u8 = b'F';
 
 pub mod escape {
+    pub const ALLOC_MEMORY: u8 = 0x27;
     pub const FREE: u8 = 0x29;
     pub const CONTROL: u8 = 0x2a;
     pub const ALLOC: u8 = 0x2b;
     pub const DUP_OBJECT: u8 = 0x34;
     pub const SHARE: u8 = 0x35;
     pub const VID_HEAP_CONTROL: u8 = 0x4a;
+    pub const MAP_MEMORY: u8 = 0x4e;
+    pub const UNMAP_MEMORY: u8 = 0x4f;
+    pub const REGISTER_FD: u8 = 201;
+    pub const CHECK_VERSION: u8 = 210;
 }
 
 pub mod status {
@@ -19,14 +24,20 @@ pub mod status {
     pub const INSERT_DUPLICATE_NAME: u32 = 0x19;
     pub const INSUFFICIENT_RESOURCES: u32 = 0x1a;
     pub const INSUFFICIENT_PERMISSIONS: u32 = 0x1b;
+    pub const INVALID_ADDRESS: u32 = 0x1e;
     pub const INVALID_ARGUMENT: u32 = 0x1f;
     pub const INVALID_CLIENT: u32 = 0x23;
+    pub const INVALID_DEVICE: u32 = 0x26;
     pub const INVALID_OBJECT_PARENT: u32 = 0x36;
+    pub const INVALID_OFFSET: u32 = 0x37;
     pub const INVALID_PARAM_STRUCT: u32 = 0x3a;
     pub const NO_MEMORY: u32 = 0x51;
     pub const NOT_SUPPORTED: u32 = 0x56;
     pub const OBJECT_NOT_FOUND: u32 = 0x57;
+    /// `NV_ERR_RC_ERROR`
+    pub const CHANNEL_FAULT: u32 = 0x60;
     pub const TIMEOUT: u32 = 0x65;
+    pub const ADDRESS_IN_USE: u32 = 0x68;
 }
 
 pub mod class {
@@ -34,11 +45,17 @@ pub mod class {
     pub const SYSTEM_MEMORY: u32 = 0x3e;
     pub const VIDEO_MEMORY: u32 = 0x40;
     pub const CLIENT: u32 = 0x41;
+    pub const PINNED_MEMORY: u32 = 0x71;
     pub const DEVICE: u32 = 0x80;
     pub const SUBDEVICE: u32 = 0x2080;
+    pub const ADDRESS_SPACE: u32 = 0x90f1;
     pub const CHANNEL_GROUP: u32 = 0xa06c;
+    pub const TURING_USERMODE: u32 = 0xc461;
     pub const TURING_CHANNEL: u32 = 0xc46f;
+    pub const TURING_COPY: u32 = 0xc5b5;
+    pub const USERMODE: u32 = 0xc661;
     pub const CHANNEL: u32 = 0xc86f;
+    pub const COPY: u32 = 0xc8b5;
 }
 
 pub mod command {
@@ -52,18 +69,21 @@ pub mod command {
     pub const SCHEDULE_GROUP: u32 = 0xa06c_0101;
     pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
     pub const CHANNEL_STATE: u32 = 0xb06f_010f;
+    pub const WORK_TOKEN: u32 = 0xc36f_0108;
 }
 
 /// Commands that the real driver does not have: there a program does these things through mapped memory.
 pub mod touch {
     /// On a channel group, with `Work`.
     pub const WORK: u32 = 0xffff_0001;
-    /// On video memory, with `Contents`.
-    pub const CONTENTS: u32 = 0xffff_0002;
+    /// On a channel, with `Access`.
+    pub const ACCESS: u32 = 0xffff_0002;
     /// On a device, with `Migration`.
     pub const MIGRATE: u32 = 0xffff_0003;
     /// On a device, with a new handle: a name for the channel group of an MPS server. A real client duplicates that.
     pub const JOIN_SERVER: u32 = 0xffff_0004;
+    /// On a device, with `Need`.
+    pub const NEED: u32 = 0xffff_0005;
 }
 
 /// Indices of `MemoryFigure`.
@@ -78,12 +98,31 @@ pub mod figure {
 /// Requests to `/dev/nvidia-uvm`, whose numbers carry no type or size.
 pub mod uvm {
     pub const INITIALIZE: u64 = 0x3000_0001;
+    pub const REGISTER_ADDRESS_SPACE: u64 = 25;
+    pub const UNREGISTER_ADDRESS_SPACE: u64 = 26;
+    pub const REGISTER_CHANNEL: u64 = 27;
+    pub const UNREGISTER_CHANNEL: u64 = 28;
+    pub const MAP: u64 = 33;
+    pub const FREE: u64 = 34;
     pub const DISABLE_READ_DUPLICATION: u64 = 45;
+    pub const UNMAP: u64 = 66;
     pub const VALIDATE_RANGE: u64 = 72;
+    pub const CREATE_RANGE: u64 = 73;
+
+    /// The branch from which `MAP` has room for 256 cards, and not 32.
+    pub const MORE_CARDS_SINCE: u32 = 550;
+    /// The branch from which `FREE` has no length, and `UNREGISTER_CHANNEL` no UUID.
+    pub const SHORTER_SINCE: u32 = 590;
 }
 
 pub const ENGINE_COMPUTE: u32 = 1;
-pub const ENGINE_COPY: u32 = 9;
+/// The first that libcuda makes a group for.
+pub const ENGINE_COPY: u32 = 0xb;
+/// In a usermode object.
+pub const DOORBELL: u64 = 0x90;
+/// In a channel's part of its USERD block.
+pub const USERD_PUT: u64 = 0x8c;
+pub const VERSION_QUERY: u32 = b'2' as u32;
 pub const HEAP_ALLOCATE: u32 = 2;
 pub const FLAG_VIRTUAL: u32 = 0x8_0000;
 /// What libcuda asks for in video memory.
@@ -149,7 +188,26 @@ layouts! {
     /// `NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS`
     GroupParams = 20 { error: Handle, ecc_error: Handle, address_space: Handle, engine: u32, plugin: u32 }
     /// `NV_CHANNEL_ALLOC_PARAMS`
-    ChannelParams = 368 { head: [u64; 16], engine: u32, rest: [u32; 59] }
+    ChannelParams = 368 {
+        error: Handle, buffer: Handle, ring: u64, entries: u32, flags: u32, context_share: Handle,
+        address_space: Handle, userd: [Handle; 8], userd_offsets: [u64; 8], engine: u32, rest: [u32; 59],
+    }
+    /// `NVB0B5_ALLOCATION_PARAMETERS`
+    CopyParams = 8 { version: u32, engine: u32 }
+    /// `nv_ioctl_nvos02_parameters_with_fd`
+    AllocMemory = 56 {
+        client: Handle, parent: Handle, handle: Handle, class: u32, flags: u32, address: u64, limit: u64,
+        status: Status, padding: u32, fd: i32,
+    }
+    /// `nv_ioctl_nvos33_parameters_with_fd`
+    MapMemory = 56 {
+        client: Handle, device: Handle, memory: Handle, offset: u64, length: u64, address: u64, status: Status,
+        flags: u32, fd: i32,
+    }
+    /// `NVOS34_PARAMETERS`
+    UnmapMemory = 32 { client: Handle, device: Handle, memory: Handle, address: u64, status: Status, flags: u32 }
+    /// `nv_ioctl_rm_api_version_t`
+    Version = 72 { command: u32, reply: u32, text: [u8; 64] }
     /// `NV2080_CTRL_GPU_GET_GID_INFO_PARAMS`
     UuidParams = 268 { index: u32, flags: u32, length: u32, data: [u8; 256] }
     /// `NV2080_CTRL_FB_INFO`
@@ -179,15 +237,48 @@ layouts! {
     ImportObjects = 652 { fd: i32, parent: Handle, objects: [Handle; 128], kinds: [u8; 128], count: u16, index: u16 }
     /// Queues `add_ns` of work, and answers with what is still to do.
     Work = 24 { add_ns: u64, remaining_ns: u64, closed: u8 }
-    /// An allocation's contents are one byte, of which all of it is taken to be made.
-    Contents = 2 { write: u8, byte: u8 }
+    /// Reads or writes the byte at an address of the card with this index, or none at zero. Sent again while `waits`.
+    Access = 16 { address: u64, card: u8, write: u8, byte: u8, waits: u8 }
+    /// The program's work may touch these addresses from when they are mapped. A length of zero takes that back.
+    Need = 16 { address: u64, length: u64 }
     /// Managed pages that come to the card, or leave it.
     Migration = 16 { arriving: u64, leaving: u64 }
     /// `UVM_INITIALIZE_PARAMS`
     UvmInitialize = 16 { flags: u64, status: Status }
-    /// `UVM_VALIDATE_VA_RANGE_PARAMS` and `UVM_DISABLE_READ_DUPLICATION_PARAMS`
+    /// `UVM_CREATE_EXTERNAL_RANGE_PARAMS`, `UVM_FREE_PARAMS` before 590, and those about a managed range
     UvmRange = 24 { base: u64, length: u64, status: Status }
+    /// `UVM_FREE_PARAMS` from 590
+    UvmBase = 16 { base: u64, status: Status }
+    /// `UVM_REGISTER_GPU_VASPACE_PARAMS`
+    UvmAddressSpace = 32 { uuid: [u8; 16], fd: i32, client: Handle, handle: Handle, status: Status }
+    /// `UVM_UNREGISTER_GPU_VASPACE_PARAMS`
+    UvmCard = 20 { uuid: [u8; 16], status: Status }
+    /// `UVM_REGISTER_CHANNEL_PARAMS`
+    UvmChannel = 56 { uuid: [u8; 16], fd: i32, client: Handle, handle: Handle, base: u64, length: u64, status: Status }
+    /// `UVM_UNREGISTER_CHANNEL_PARAMS` from 590
+    UvmChannelName = 12 { client: Handle, handle: Handle, status: Status }
+    /// The same before 590
+    UvmCardChannel = 28 { uuid: [u8; 16], name: UvmChannelName }
+    /// `UVM_UNMAP_EXTERNAL_PARAMS`
+    UvmUnmap = 40 { base: u64, length: u64, uuid: [u8; 16], status: Status }
+    /// `UvmGpuMappingAttributes`
+    UvmMapCard = 36 { uuid: [u8; 16], access: u32, rest: [u32; 4] }
+    /// What follows the cards in a `UvmMap`
+    UvmMapTail = 24 { card_count: u64, fd: i32, client: Handle, memory: Handle, status: Status }
 }
+
+/// `UVM_MAP_EXTERNAL_ALLOCATION_PARAMS`
+#[repr(C)]
+pub struct UvmMap<const CARDS: usize> {
+    pub base: u64,
+    pub length: u64,
+    pub offset: u64,
+    pub cards: [UvmMapCard; CARDS],
+    pub tail: UvmMapTail,
+}
+// SAFETY: its fields are integers and plain structs.
+unsafe impl<const CARDS: usize> Plain for UvmMap<CARDS> {}
+const _: () = assert!(size_of::<UvmMap<256>>() == 9264);
 
 /// The parameters of an allocation, whose layout the kernel takes from the class alone.
 pub trait AllocParams: Plain {
@@ -207,6 +298,7 @@ classes! {
     SubdeviceParams: SUBDEVICE;
     GroupParams: CHANNEL_GROUP;
     ChannelParams: CHANNEL, TURING_CHANNEL;
+    CopyParams: COPY, TURING_COPY;
     MemoryParams: VIDEO_MEMORY, SYSTEM_MEMORY;
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::abi::{DisableChannels, Handle, Status, Work, status};
 use crate::account::Ticket;
+use crate::fifo::Channel;
 use crate::machine::{Card, quirk};
 use crate::monotonic_ns;
 use crate::objects::{Kind, Objects, Place};
@@ -39,12 +40,6 @@ impl Objects {
         Ok(self.add(place, Kind::Group(Group { time_slice_us: DEFAULT_TIME_SLICE_US, closed: false, open: false })))
     }
 
-    pub fn add_channel(&mut self, place: Place) -> Handle {
-        let handle = self.add(place, Kind::Channel { closed: false });
-        self.channels_changed(place.client, place.parent);
-        handle
-    }
-
     fn group(&mut self, client: Handle, handle: Handle) -> Result<(Card, &mut Group), Status> {
         let card = self.card_of(client, handle)?;
         match &mut self.get_mut(client, handle)?.kind {
@@ -72,7 +67,7 @@ impl Objects {
         let mut groups = BTreeSet::new();
         for (client, handle) in listed() {
             let channel = self.get(client, handle)?;
-            if !matches!(channel.kind, Kind::Channel { .. }) || self.card_of(client, handle)?.index != card.index {
+            if !matches!(channel.kind, Kind::Channel(_)) || self.card_of(client, handle)?.index != card.index {
                 return Err(status::OBJECT_NOT_FOUND);
             }
             groups.insert((client, channel.parent));
@@ -82,13 +77,13 @@ impl Objects {
             return Err(status::TIMEOUT);
         }
         for (client, handle) in listed() {
-            self.get_mut(client, handle)?.kind = Kind::Channel { closed };
+            self.channel_mut(client, handle)?.set_closed(closed);
         }
         groups.into_iter().for_each(|(client, group)| self.channels_changed(client, group));
         Ok(())
     }
 
-    /// Only a closed channel tells whether work is left. Here all of a group's channels have the group's work.
+    /// Only a closed channel tells whether work is left. Here all of a group's channels have the group's kernels.
     pub fn channel_state(&self, client: Handle, handle: Handle) -> Result<u32, Status> {
         if self.machine.has(quirk::STATE_DENIED) {
             return Err(status::INSUFFICIENT_PERMISSIONS);
@@ -96,15 +91,16 @@ impl Objects {
         let (channel, card) = (self.get(client, handle)?, self.card_of(client, handle)?);
         let own =
             |queue: &Queue| (queue.process, queue.client, queue.group) == (self.slot.ticket(), client, channel.parent);
-        let tells = matches!(channel.kind, Kind::Channel { closed: true }) && !self.machine.has(quirk::STATE_BLANK);
-        Ok(if tells && self.machine.schedule(&card).queues.iter().any(own) { STATE_PENDING } else { 0 })
+        let has_work = |it: &Channel| it.waiting > 0 || self.machine.schedule(&card).queues.iter().any(own);
+        let tells = matches!(&channel.kind, Kind::Channel(it) if it.closed && has_work(it));
+        Ok(if tells && !self.machine.has(quirk::STATE_BLANK) { STATE_PENDING } else { 0 })
     }
 
     /// Brings a group up to date with its channels.
     pub fn channels_changed(&mut self, client: Handle, handle: Handle) {
         let any = |wanted| {
             let is_so = |child: &Handle| {
-                self.get(client, *child).is_ok_and(|it| matches!(it.kind, Kind::Channel { closed } if closed == wanted))
+                self.get(client, *child).is_ok_and(|it| matches!(&it.kind, Kind::Channel(it) if it.closed == wanted))
             };
             self.get(client, handle).is_ok_and(|group| group.children.iter().any(is_so))
         };
@@ -113,6 +109,12 @@ impl Objects {
         let before = std::mem::replace(group, Group { closed, open, ..*group });
         let (weight, usage) = (group.weight(), self.usage(&card));
         if open != before.open {
+            let ticket = self.slot.ticket();
+            let own = |queue: &Queue| (queue.process, queue.client, queue.group) == (ticket, client, handle);
+            if open && self.machine.schedule(&card).queues.iter().any(own) {
+                // A fault is the program's to hear of, at its next look at its work.
+                let _ = self.check_memory();
+            }
             self.change_queue(&card, client, handle, |queue| queue.weight = weight);
         }
         if closed && !before.closed {
@@ -139,7 +141,11 @@ impl Objects {
     pub fn work(&mut self, client: Handle, handle: Handle, work: &mut Work) -> Result<(), Status> {
         let (card, &mut group) = self.group(client, handle)?;
         work.closed = (!group.open).into();
+        self.needs.check_health()?;
         if work.add_ns > 0 {
+            if group.open {
+                self.check_memory()?;
+            }
             let add = |queue: &mut Queue| {
                 (queue.remaining_ns, queue.weight) = (queue.remaining_ns.saturating_add(work.add_ns), group.weight());
                 queue.remaining_ns
@@ -150,6 +156,9 @@ impl Objects {
             };
             self.usage(&card).submitted_ns.fetch_add(work.add_ns, SeqCst);
             work.remaining_ns = remaining_ns;
+            if let Some(&last) = self.get(client, handle)?.children.last() {
+                self.channel_mut(client, last)?.note_work();
+            }
             return Ok(());
         }
         let (queues, ticket) = (self.machine.schedule(&card).queues, self.slot.ticket());

@@ -110,8 +110,16 @@ impl Client {
 
     pub fn alloc<T: AllocParams>(&self, parent: Handle, class: u32, params: &mut T) -> Result<Handle, Status> {
         assert!(T::CLASSES.contains(&class), "class {class:#x} has another layout");
+        self.alloc_with(parent, class, from_mut(params) as u64)
+    }
+
+    /// For a class of whose parameters the simulated kernel reads none.
+    pub fn alloc_bare(&self, parent: Handle, class: u32) -> Result<Handle, Status> {
+        self.alloc_with(parent, class, 0)
+    }
+
+    fn alloc_with(&self, parent: Handle, class: u32, params: u64) -> Result<Handle, Status> {
         self.with_new_handle(|handle| {
-            let params = from_mut(params) as u64;
             let mut request = Alloc { client: self.handle, parent, handle, class, params, ..Alloc::zeroed() };
             self.send(escape::ALLOC, &mut request)?;
             check(request.status)
@@ -135,6 +143,24 @@ impl Client {
             self.send(escape::DUP_OBJECT, &mut request)?;
             check(request.status)
         })
+    }
+
+    /// Readies `node` for an `mmap` of the start of an object.
+    pub fn map_memory(&self, device: Handle, memory: Handle, length: u64, node: &File) -> Result<(), Status> {
+        let fd = node.as_raw_fd();
+        let mut request = MapMemory { client: self.handle, device, memory, length, fd, ..MapMemory::zeroed() };
+        self.send(escape::MAP_MEMORY, &mut request)?;
+        check(request.status)
+    }
+
+    pub fn unmap_memory(&self, device: Handle, memory: Handle) {
+        let mut request = UnmapMemory { client: self.handle, device, memory, ..UnmapMemory::zeroed() };
+        let _ = self.send(escape::UNMAP_MEMORY, &mut request);
+    }
+
+    /// The descriptor by which UVM finds this client.
+    pub fn fd(&self) -> c_int {
+        self.control.as_raw_fd()
     }
 
     /// Lets other processes duplicate an object.

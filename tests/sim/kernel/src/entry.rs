@@ -7,7 +7,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use crate::abi::*;
 use crate::machine::{Card, Machine, quirk};
 use crate::objects::{Kind, Objects, Place};
+use crate::steps::Step;
 use crate::{PerProcess, sys};
+
+/// What the preloaded `open` gives for a card's node: `/dev/null`.
+const CARD_DEVICE: u64 = libc::makedev(1, 3);
 
 pub(crate) struct Kernel {
     objects: Mutex<Objects>,
@@ -35,6 +39,14 @@ impl Kernel {
     pub fn objects(&self) -> MutexGuard<'_, Objects> {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn enter(&self, step: Option<Step>) -> MutexGuard<'_, Objects> {
+        if let Some((step, machine)) = step.zip(machine()) {
+            machine.hold().pass(step);
+            self.objects().copy_engine.stir();
+        }
+        self.objects()
+    }
 }
 
 /// Answers an `ioctl`, or returns false if it is not one of the simulated driver's.
@@ -50,17 +62,35 @@ pub(crate) unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mu
         return false;
     }
     let (Some(device), Some(kernel)) = (sys::device_number(fd), Kernel::get()) else { return false };
-    if is_uvm {
-        return Some(device) == kernel.uvm_device;
-    }
     let size = u32::try_from(request >> 16 & 0x3fff).unwrap_or(0);
     let argument = Params { address: argument as u64, size };
-    device == kernel.control_device && dispatch(&mut kernel.objects(), escape, argument).is_ok()
+    if is_uvm {
+        let step = [(uvm::MAP, Step::Map), (uvm::UNMAP, Step::Unmap)].into_iter().find(|it| it.0 == request);
+        return Some(device) == kernel.uvm_device
+            && crate::uvm::dispatch(&mut kernel.enter(step.map(|it| it.1)), request, argument).is_ok();
+    }
+    if device == CARD_DEVICE {
+        return dispatch_on_card(kernel, fd, escape, argument).is_ok();
+    }
+    device == kernel.control_device && dispatch(&mut kernel.enter(step_of(escape, argument)), escape, argument).is_ok()
+}
+
+fn step_of(escape: u8, argument: Params) -> Option<Step> {
+    match escape {
+        escape::FREE => Some(Step::Free),
+        escape::ALLOC => (argument.get::<Alloc>().ok()?.class == class::VIDEO_MEMORY).then_some(Step::Alloc),
+        escape::CONTROL => {
+            let request = argument.get::<Control>().ok().filter(|it| it.command == command::DISABLE_CHANNELS)?;
+            let params: &mut DisableChannels = Params { address: request.params, size: request.size }.get().ok()?;
+            Some(if params.disable == 0 { Step::Open } else { Step::Close })
+        }
+        _ => None,
+    }
 }
 
 /// Memory of the caller's that a request points to. Only `ioctl`, on its caller's promise, leads to one.
 #[derive(Clone, Copy)]
-struct Params {
+pub(crate) struct Params {
     address: u64,
     size: u32,
 }
@@ -73,14 +103,18 @@ impl Params {
         self.get_unsized()
     }
 
+    pub fn skip(self, bytes: u64) -> Self {
+        Self { address: self.address + bytes, size: 0 }
+    }
+
     fn bytes<'a>(self) -> Result<&'a mut [u8], Status> {
         let bytes = std::ptr::slice_from_raw_parts_mut(self.address as *mut u8, self.size as usize);
         // SAFETY: the caller of `ioctl` lends this memory for the call.
         unsafe { bytes.as_mut() }.ok_or(status::INVALID_ARGUMENT)
     }
 
-    /// For allocations, where the class decides the layout and libcuda gives no size.
-    fn get_unsized<'a, T: Plain>(self) -> Result<&'a mut T, Status> {
+    /// For allocations, where the class decides the layout, and for UVM: neither is given a size.
+    pub fn get_unsized<'a, T: Plain>(self) -> Result<&'a mut T, Status> {
         // SAFETY: the caller of `ioctl` lends this memory for the call, and any bytes are a `T`.
         unsafe { (self.address as *mut T).as_mut() }.ok_or(status::INVALID_ARGUMENT)
     }
@@ -114,8 +148,43 @@ fn dispatch(objects: &mut Objects, escape: u8, argument: Params) -> Result<(), S
             let request: &mut Heap = argument.get()?;
             request.status = code(heap(objects, request));
         }
+        escape::MAP_MEMORY => {
+            let request: &mut MapMemory = argument.get()?;
+            request.status = code(objects.map_for_cpu(request));
+        }
+        escape::UNMAP_MEMORY => {
+            let request: &mut UnmapMemory = argument.get()?;
+            request.status = code(objects.get(request.client, request.memory).map(drop));
+        }
+        escape::CHECK_VERSION => version(objects.machine, argument.get()?)?,
         _ => return Err(status::NOT_SUPPORTED),
     }
+    Ok(())
+}
+
+fn dispatch_on_card(kernel: &Kernel, fd: c_int, escape: u8, argument: Params) -> Result<(), Status> {
+    match escape {
+        escape::REGISTER_FD => {
+            let control = sys::device_number(argument.get::<Word>()?.value.cast_signed());
+            control.filter(|device| *device == kernel.control_device).ok_or(status::INVALID_ARGUMENT)?;
+            kernel.objects().registered_nodes.insert(fd);
+        }
+        escape::ALLOC_MEMORY => {
+            let request: &mut AllocMemory = argument.get()?;
+            request.status = kernel.enter(Some(Step::Pin)).pin(fd, request).err().unwrap_or(status::OK);
+        }
+        _ => return Err(status::NOT_SUPPORTED),
+    }
+    Ok(())
+}
+
+fn version(machine: &Machine, request: &mut Version) -> Result<(), Status> {
+    if request.command != VERSION_QUERY {
+        return Err(status::NOT_SUPPORTED);
+    }
+    let text = machine.driver_version() + "\0";
+    request.text[..text.len()].copy_from_slice(text.as_bytes());
+    request.reply = 1;
     Ok(())
 }
 
@@ -131,7 +200,10 @@ fn alloc(objects: &mut Objects, request: &Alloc) -> Result<Handle, Status> {
         class::CHANNEL_GROUP if params.get_unsized::<GroupParams>()?.engine <= ENGINE_COMPUTE => {
             objects.add_compute_group(place)
         }
-        class::CHANNEL | class::TURING_CHANNEL => Ok(objects.add_channel(place)),
+        class::CHANNEL_GROUP => Ok(objects.add(place, Kind::CopyGroup { scheduled: false })),
+        class::CHANNEL | class::TURING_CHANNEL => objects.add_channel(place, params.get_unsized()?),
+        class @ (class::COPY | class::TURING_COPY) => Ok(objects.add(place, Kind::CopyObject { class })),
+        class::USERMODE | class::TURING_USERMODE => Ok(objects.add(place, Kind::Usermode)),
         class::VIDEO_MEMORY => {
             let params: &mut MemoryParams = params.get_unsized()?;
             memory(objects, place, params.flags, params.attr, &mut params.size)
@@ -176,11 +248,16 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
             return Err(status::INSUFFICIENT_PERMISSIONS);
         }
         (command::DISABLE_CHANNELS, Kind::Subdevice) => objects.disable_channels(&card?, params.get()?)?,
-        (command::SET_TIME_SLICE, Kind::Group(_) | Kind::Other) => {
+        (command::SET_TIME_SLICE, Kind::Group(_) | Kind::CopyGroup { .. }) => {
             objects.set_time_slice(client, object, params.get::<TimeSlice>()?.microseconds)?;
         }
-        (command::SCHEDULE_GROUP, Kind::Group(_) | Kind::Other) => _ = params.get::<ScheduleGroup>()?,
-        (command::CHANNEL_STATE, Kind::Channel { .. }) => {
+        (command::SCHEDULE_GROUP, Kind::Group(_)) => _ = params.get::<ScheduleGroup>()?,
+        (command::SCHEDULE_GROUP, Kind::CopyGroup { .. }) => {
+            let scheduled = params.get::<ScheduleGroup>()?.enable != 0;
+            objects.get_mut(client, object)?.kind = Kind::CopyGroup { scheduled };
+        }
+        (command::WORK_TOKEN, Kind::Channel(_)) => params.get::<Word>()?.value = objects.work_token(client, object)?,
+        (command::CHANNEL_STATE, Kind::Channel(_)) => {
             params.get::<Word>()?.value = objects.channel_state(client, object)?
         }
         (touch::JOIN_SERVER, _) => {
@@ -189,7 +266,8 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
         }
         (command::UTILIZATION_SAMPLES, Kind::Subdevice) => machine.write_samples(&card?, params.bytes()?)?,
         (touch::WORK, _) => objects.work(client, object, params.get()?)?,
-        (touch::CONTENTS, _) => objects.contents(client, object, params.get()?)?,
+        (touch::ACCESS, _) => objects.access(client, object, params.get()?)?,
+        (touch::NEED, _) => objects.needs.set(&card?, params.get()?),
         (touch::MIGRATE, _) => objects.migrate(&card?, params.get()?)?,
         (_, Kind::Client) => client_control(objects, client, command, params)?,
         _ => return Err(status::NOT_SUPPORTED),

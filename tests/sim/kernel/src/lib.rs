@@ -8,23 +8,35 @@
 //! channel tells whether its group has work left. Each 200 ms a sample gives the whole card's figure to the process
 //! that holds the card then, or that ran last and has not been closed since. Of MPS there is only a client's channels,
 //! under a group that the client did not make.
+//!
+//! For swapping it has UVM's mappings, pinned memory, put counters and a copy engine. It is as strict as a card: work
+//! that finds memory missing, or not as it left it, is a fault, which the account counts.
 
 pub mod abi;
 pub mod account;
+mod addresses;
 mod c_api;
 mod channels;
 pub mod client;
+mod contents;
+mod copy_engine;
 mod entry;
+mod fifo;
+mod host_memory;
 pub mod machine;
 mod memory;
+mod needs;
 mod objects;
 pub mod pids;
 mod process;
 pub mod samples;
 pub mod schedule;
 mod sharing;
+pub mod steps;
 mod sys;
 mod timeline;
+mod uvm;
+mod windows;
 
 pub use c_api::Out;
 pub use process::PerProcess;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 
 use crate::account::{Account, MAX_PROCESSES};
+use crate::steps::Hold;
 use crate::sys;
 use crate::timeline::Timelines;
 
@@ -36,6 +37,8 @@ pub mod quirk {
     pub const STATE_BLANK: u32 = 64;
     pub const TURING: u32 = 128;
     pub const MPS: u32 = 256;
+    pub const SMALL_CONTEXTS: u32 = 512;
+    pub const BAD_COPIES: u32 = 1024;
 }
 
 /// Bits of `Card::quirks`.
@@ -98,6 +101,8 @@ struct State {
     timelines: Timelines,
     opens_to_fail: AtomicU64,
     wall_clock_offset: AtomicU64,
+    faults: AtomicU64,
+    hold: Hold,
 }
 
 pub struct Machine {
@@ -185,7 +190,7 @@ impl Machine {
         self.state.description.quirks & quirk != 0
     }
 
-    pub(crate) fn driver_branch(&self) -> u32 {
+    pub fn driver_branch(&self) -> u32 {
         self.driver_version().split('.').next().and_then(|branch| branch.parse().ok()).unwrap_or(u32::MAX)
     }
 
@@ -196,6 +201,15 @@ impl Machine {
     /// How many of the next requests to open channels will fail.
     pub fn opens_to_fail(&self) -> &'static AtomicU64 {
         &self.state.opens_to_fail
+    }
+
+    /// How often work has found memory missing or wrong, or a copy could not be made.
+    pub fn faults(&self) -> &'static AtomicU64 {
+        &self.state.faults
+    }
+
+    pub fn hold(&self) -> &'static Hold {
+        &self.state.hold
     }
 
     pub(crate) fn wall_clock_offset(&self) -> &'static AtomicU64 {

@@ -2,16 +2,61 @@
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use crate::abi::{Contents, Duplicate, Handle, Migration, Status, status};
-use crate::machine::Card;
+use crate::abi::{Duplicate, Handle, Migration, Status, status};
+use crate::account::Usage;
+use crate::contents::Contents;
+use crate::host_memory::Window;
+use crate::machine::{Card, Machine};
 use crate::objects::{Kind, Objects, Place};
 use crate::sharing::{Hold, Shared};
 use crate::{MIB, PAGE};
 
-pub(crate) enum Memory {
-    Private { bytes: u64, contents: u8 },
-    Shared(Hold),
+/// It stays on the card until its handle is freed and its last mapping is gone.
+pub(crate) struct Memory {
+    machine: &'static Machine,
+    usage: &'static Usage,
+    pub card: Card,
+    pub bytes: u64,
+    /// Set once other references can reach it. Its contents are then one byte in the shared table.
+    hold: OnceLock<Hold>,
+    contents: Mutex<Contents>,
+    /// What the CPU sees of it, once it is mapped.
+    pub window: OnceLock<Window>,
+}
+
+impl Memory {
+    pub fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sets a byte if one is given, and returns it.
+    pub fn access(&self, offset: u64, new: Option<u8>) -> u8 {
+        if let Some(Hold { memory, .. }) = self.hold.get() {
+            new.inspect(|byte| memory.contents.store(*byte, SeqCst));
+            return memory.contents.load(SeqCst);
+        }
+        let mut contents = self.contents();
+        let byte = contents.byte(offset);
+        *byte = new.unwrap_or(*byte);
+        *byte
+    }
+
+    pub fn handle_freed(&self, client: Handle, handle: Handle) {
+        if let Some(hold) = self.hold.get() {
+            hold.memory.withdraw(client, handle);
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        match self.hold.take() {
+            None => self.machine.release(&self.usage.private, self.bytes),
+            Some(hold) => self.machine.let_go(hold),
+        }
+    }
 }
 
 impl Objects {
@@ -24,18 +69,19 @@ impl Objects {
             return Err(status::NO_MEMORY);
         }
         *size = bytes;
-        Ok(self.add(place, Kind::Memory(Memory::Private { bytes, contents: 0 })))
+        Ok(self.add_charged(place, card, bytes, OnceLock::new()))
     }
 
-    pub fn memory_freed(&self, card: &Card, client: Handle, handle: Handle, memory: Memory) {
-        match memory {
-            Memory::Private { bytes, .. } => self.machine.release(&self.usage(card).private, bytes),
-            Memory::Shared(hold) => self.machine.let_go(hold, client, handle),
-        }
+    fn add_charged(&mut self, place: Place, card: Card, bytes: u64, hold: OnceLock<Hold>) -> Handle {
+        let contents = Mutex::new(Contents::new(self.next_page_name, bytes));
+        self.next_page_name += bytes.div_ceil(PAGE);
+        let (machine, usage) = (self.machine, self.usage(&card));
+        let memory = Memory { machine, usage, card, bytes, hold, contents, window: OnceLock::new() };
+        self.add(place, Kind::Memory(Arc::new(memory)))
     }
 
-    fn memory(&mut self, client: Handle, handle: Handle) -> Result<&mut Memory, Status> {
-        match &mut self.get_mut(client, handle)?.kind {
+    pub fn memory(&self, client: Handle, handle: Handle) -> Result<&Arc<Memory>, Status> {
+        match &self.get(client, handle)?.kind {
             Kind::Memory(memory) => Ok(memory),
             _ => Err(status::NOT_SUPPORTED),
         }
@@ -43,27 +89,24 @@ impl Objects {
 
     /// Moves memory to where other references can reach it.
     pub fn share(&mut self, client: Handle, handle: Handle) -> Result<&'static Shared, Status> {
-        let (bytes, contents) = match *self.memory(client, handle)? {
-            Memory::Private { bytes, contents } => (bytes, contents),
-            Memory::Shared(hold) => return Ok(hold.memory),
-        };
-        let card = self.card_of(client, handle)?;
-        let private = &self.usage(&card).private;
+        let memory = self.memory(client, handle)?;
+        if let Some(hold) = memory.hold.get() {
+            return Ok(hold.memory);
+        }
+        let private = &memory.usage.private;
         // In this order it is never counted twice, which would raise the peak.
-        self.machine.release(private, bytes);
-        let hold = self.machine.share(self.slot.ticket(), &card, bytes).inspect_err(|_| {
-            private.fetch_add(bytes, SeqCst);
+        self.machine.release(private, memory.bytes);
+        let hold = self.machine.share(self.slot.ticket(), &memory.card, memory.bytes).inspect_err(|_| {
+            private.fetch_add(memory.bytes, SeqCst);
         })?;
-        hold.memory.contents.store(contents, SeqCst);
-        *self.memory(client, handle)? = Memory::Shared(hold);
-        Ok(hold.memory)
+        hold.memory.contents.store(memory.access(0, None), SeqCst);
+        Ok(memory.hold.get_or_init(|| hold).memory)
     }
 
     pub fn add_reference(&mut self, place: Place, memory: &'static Shared) -> Result<Handle, Status> {
-        if place.card.is_none_or(|card| card.index != memory.card()) {
-            return Err(status::INVALID_OBJECT_PARENT);
-        }
-        Ok(self.add(place, Kind::Memory(Memory::Shared(memory.hold(self.slot.ticket())?))))
+        let card = place.card.filter(|card| card.index == memory.card()).ok_or(status::INVALID_OBJECT_PARENT)?;
+        let hold = memory.hold(self.slot.ticket())?;
+        Ok(self.add_charged(place, card, memory.bytes(), hold.into()))
     }
 
     pub fn duplicate(&mut self, request: &Duplicate) -> Result<Handle, Status> {
@@ -73,16 +116,6 @@ impl Objects {
             own => own?,
         };
         self.add_reference(place, memory)
-    }
-
-    pub fn contents(&mut self, client: Handle, handle: Handle, request: &mut Contents) -> Result<(), Status> {
-        match (self.memory(client, handle)?, request.write != 0) {
-            (Memory::Private { contents, .. }, true) => *contents = request.byte,
-            (Memory::Private { contents, .. }, false) => request.byte = *contents,
-            (Memory::Shared(hold), true) => hold.memory.contents.store(request.byte, SeqCst),
-            (Memory::Shared(hold), false) => request.byte = hold.memory.contents.load(SeqCst),
-        }
-        Ok(())
     }
 
     pub fn migrate(&self, card: &Card, pages: &Migration) -> Result<(), Status> {

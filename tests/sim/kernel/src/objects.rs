@@ -2,12 +2,19 @@
 #![forbid(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use crate::abi::{Handle, Status, status};
 use crate::account::{Slot, Usage};
+use crate::addresses::Addresses;
 use crate::channels::Group;
-use crate::machine::{Card, Machine};
+use crate::copy_engine::CopyEngine;
+use crate::fifo::Channel;
+use crate::host_memory::Pinned;
+use crate::machine::{Card, MAX_CARDS, Machine};
 use crate::memory::Memory;
+use crate::needs::Needs;
 
 pub(crate) enum Kind {
     Client,
@@ -15,10 +22,17 @@ pub(crate) enum Kind {
     Subdevice,
     /// A channel group of the compute engine.
     Group(Group),
-    Channel {
-        closed: bool,
+    CopyGroup {
+        scheduled: bool,
     },
-    Memory(Memory),
+    Channel(Channel),
+    CopyObject {
+        class: u32,
+    },
+    /// The registers by which a program rings the doorbell.
+    Usermode,
+    Memory(Arc<Memory>),
+    Pinned(Arc<Pinned>),
     /// Holds nothing that is simulated.
     Other,
 }
@@ -37,11 +51,32 @@ pub(crate) struct Objects {
     objects: BTreeMap<(Handle, Handle), Object>,
     next_handle: Handle,
     pub reaped_at_ns: u64,
+    /// Descriptors of cards' nodes that were tied to the control node.
+    pub registered_nodes: BTreeSet<RawFd>,
+    pub addresses: Addresses,
+    pub needs: Needs,
+    pub copy_engine: CopyEngine,
+    pub next_page_name: u64,
+    /// For each card, how many reads and writes it has done.
+    pub accesses: [u64; MAX_CARDS],
 }
 
 impl Objects {
     pub fn new(machine: &'static Machine, slot: &'static Slot) -> Self {
-        Self { machine, slot, objects: BTreeMap::new(), next_handle: 0xcaf0_0000, reaped_at_ns: 0 }
+        Self {
+            machine,
+            slot,
+            objects: BTreeMap::new(),
+            next_handle: 0xcaf0_0000,
+            reaped_at_ns: 0,
+            registered_nodes: BTreeSet::new(),
+            addresses: Addresses::default(),
+            needs: Needs::default(),
+            copy_engine: CopyEngine::default(),
+            // Other processes' pages, which a swap file may hold too, have other names.
+            next_page_name: slot.ticket().0 << 32,
+            accesses: [0; MAX_CARDS],
+        }
     }
 
     pub fn usage(&self, card: &Card) -> &'static Usage {
@@ -109,9 +144,9 @@ impl Objects {
             parent.children.remove(&handle);
         }
         match (object.kind, object.card) {
-            (Kind::Memory(memory), Some(card)) => self.memory_freed(&card, client, handle, memory),
+            (Kind::Memory(memory), _) => memory.handle_freed(client, handle),
             (Kind::Group(_), Some(card)) => self.group_freed(&card, client, handle),
-            (Kind::Channel { .. }, _) => self.channels_changed(client, object.parent),
+            (Kind::Channel(_), _) => self.channels_changed(client, object.parent),
             _ => {}
         }
         Ok(())

@@ -70,6 +70,10 @@ impl Shared {
         self.name.store(name(client, handle), SeqCst);
     }
 
+    pub fn withdraw(&self, client: Handle, handle: Handle) {
+        let _ = self.name.compare_exchange(name(client, handle), 0, SeqCst, SeqCst);
+    }
+
     pub fn hold(&'static self, process: Ticket) -> Result<Hold, Status> {
         let take = |place: &usize| self.holders[*place].compare_exchange(0, process.0, SeqCst, SeqCst).is_ok();
         Ok(Hold { memory: self, place: (0..MAX_HANDLES).find(take).ok_or(status::INSUFFICIENT_RESOURCES)? })
@@ -110,8 +114,7 @@ impl Machine {
         Ok(Hold { memory, place: 0 })
     }
 
-    pub(crate) fn let_go(&self, Hold { memory, place }: Hold, client: Handle, handle: Handle) {
-        let _ = memory.name.compare_exchange(name(client, handle), 0, SeqCst, SeqCst);
+    pub(crate) fn let_go(&self, Hold { memory, place }: Hold) {
         memory.holders[place].store(0, SeqCst);
         self.free_if_unused(memory);
     }

@@ -44,6 +44,19 @@ pub fn hold_for_life(file: File) -> io::Result<()> {
     Ok(())
 }
 
+/// For starting a thread that takes none of the program's signals.
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: zeroes are a valid set, and the thread's mask is put back as it was.
+    unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let result = work();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        result
+    }
+}
+
 fn byte_lock(fd: RawFd, command: libc::c_int, kind: libc::c_int, byte: u64) -> Option<libc::flock> {
     let (l_type, l_start) = (kind.try_into().ok()?, byte.try_into().ok()?);
     let mut lock = libc::flock { l_type, l_whence: 0, l_start, l_len: 1, l_pid: 0 };

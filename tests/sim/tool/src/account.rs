@@ -2,7 +2,8 @@
 //!
 //! A card's `memory_used_bytes` is all that it holds, managed and exported memory included. A process's is NVML's
 //! figure, which leaves out its `managed_bytes`. `busy_ns` is work done, as of `monotonic_ns`, and `queued_ns` work
-//! still to do.
+//! still to do. `faults` counts work that found its memory missing or wrong, and `holding` says whether a thread waits
+//! at the step that `hold` named.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -13,8 +14,14 @@ use serde_json::{Value, json};
 pub fn report(machine: &Machine) -> Value {
     let mut view = View::of_caller();
     let cards: Vec<_> = machine.cards().iter().map(|card| card_report(machine, card, &mut view)).collect();
-    let opens_to_fail = machine.opens_to_fail().load(SeqCst);
-    json!({"version": 1, "driver_version": machine.driver_version(), "opens_to_fail": opens_to_fail, "cards": cards})
+    json!({
+        "version": 1,
+        "driver_version": machine.driver_version(),
+        "opens_to_fail": machine.opens_to_fail().load(SeqCst),
+        "faults": machine.faults().load(SeqCst),
+        "holding": machine.hold().is_holding(),
+        "cards": cards,
+    })
 }
 
 fn card_report(machine: &Machine, card: &Card, view: &mut View) -> Value {

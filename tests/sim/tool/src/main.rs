@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyhow::{Context, Result};
 use clap::Parser;
 use gpuslice_sim_kernel::machine::Machine;
+use gpuslice_sim_kernel::steps::Step;
 
 /// Makes simulated GPU machines for gpuslice's tests, and prints their account
 #[derive(Parser)]
@@ -19,6 +20,23 @@ enum Command {
     Account { dir: PathBuf },
     /// Make the next COUNT requests to open channels fail
     FailOpens { dir: PathBuf, count: u64 },
+    /// Hold the next thread that comes to a step of a swap, until `release`
+    Hold {
+        dir: PathBuf,
+        /// pin, close, copy, unmap, free, alloc, map or open
+        #[arg(value_parser = parse_step)]
+        step: Step,
+        /// Let the step pass so many times first
+        #[arg(long, default_value_t = 0)]
+        after: u32,
+    },
+    /// Let the thread that is held go on, and hold no other
+    Release { dir: PathBuf },
+}
+
+fn parse_step(text: &str) -> Result<Step> {
+    let found = Step::NAMED.into_iter().find(|(name, _)| *name == text).map(|(_, step)| step);
+    found.with_context(|| format!("the steps are {}", Step::NAMED.map(|(name, _)| name).join(", ")))
 }
 
 fn open(dir: &Path) -> Result<Machine> {
@@ -30,6 +48,8 @@ fn main() -> Result<()> {
         Command::New(options) => new::make(&options)?,
         Command::Account { dir } => println!("{:#}", account::report(&open(&dir)?)),
         Command::FailOpens { dir, count } => open(&dir)?.opens_to_fail().store(count, SeqCst),
+        Command::Hold { dir, step, after } => open(&dir)?.hold().arm(step, after),
+        Command::Release { dir } => open(&dir)?.hold().release(),
     }
     Ok(())
 }

@@ -2,7 +2,8 @@
 //!
 //! UUIDs are random, and a card's NVML index, CUDA ordinal and minor number all differ. `nvidiactl` is `/dev/full` and
 //! `nvidia-uvm` is `/dev/zero`. Opening a card's node gives `ENXIO` where it is granted, and `EPERM` where the cgroup
-//! rule is missing. A machine made without root has `/dev/null` there instead, and does not test the rule.
+//! rule is missing; the preloaded `open` turns `ENXIO` into `/dev/null` for a process that uses the driver.
+//! A machine made without root has `/dev/null` there instead, and does not test the rule.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -63,6 +64,12 @@ pub struct Options {
     /// Let contexts join an MPS server, unless CUDA_MPS_PIPE_DIRECTORY names something that is no folder
     #[arg(long)]
     mps: bool,
+    /// Let a context take 16 MiB of the card and not 500, so that swapping it takes little of the host's memory
+    #[arg(long)]
+    small_contexts: bool,
+    /// Let each copy to the card get one bit of each page wrong
+    #[arg(long)]
+    bad_copies: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -128,7 +135,9 @@ fn describe(options: &Options) -> Result<Description> {
         | bit(options.channel_state == ChannelState::Denied, quirk::STATE_DENIED)
         | bit(options.channel_state == ChannelState::Blank, quirk::STATE_BLANK)
         | bit(options.turing, quirk::TURING)
-        | bit(options.mps, quirk::MPS);
+        | bit(options.mps, quirk::MPS)
+        | bit(options.small_contexts, quirk::SMALL_CONTEXTS)
+        | bit(options.bad_copies, quirk::BAD_COPIES);
     for (index, &memory) in options.cards.iter().enumerate() {
         let mut uuid = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut uuid)?;
