@@ -1,5 +1,6 @@
 """A tenant with the architecture of Llama 3 8B, and random weights. It makes no context until a command needs one."""
 
+import gc
 import hashlib
 
 import torch
@@ -19,8 +20,13 @@ PROMPT_TOKENS = 16
 
 
 class Llama(Tenant):
+    def _drop(self) -> None:
+        if self.blocks:
+            self.blocks.clear()
+            gc.collect()
+
     def _make(self, layers: int) -> None:
-        self.blocks.clear()
+        self._drop()
         torch.set_default_dtype(torch.bfloat16)
         with torch.device(DEVICE):
             self.blocks.append(LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **SHAPE)).eval())
@@ -29,7 +35,7 @@ class Llama(Tenant):
         """Loads the kernels with a model of one layer. Many tenants fit on a small card for that."""
         self._make(1)
         self.ask("0")
-        self.blocks.clear()
+        self._drop()
         torch.cuda.empty_cache()
         return {}
 
@@ -40,7 +46,9 @@ class Llama(Tenant):
 
     def ask(self, question: str) -> Reply:
         """The first token after a prompt that follows from the question's number, and a digest of its logits."""
-        prompt = [(int(question) * PROMPT_TOKENS + place) * 7919 % SHAPE["vocab_size"] for place in range(PROMPT_TOKENS)]
+        prompt = [
+            (int(question) * PROMPT_TOKENS + place) * 7919 % SHAPE["vocab_size"] for place in range(PROMPT_TOKENS)
+        ]
         (model,) = self.blocks
         assert callable(model)
         with torch.inference_mode():

@@ -1,5 +1,6 @@
 """PyTorch's kinds of round. Each keeps what it starts from on the card."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -77,10 +78,11 @@ def graph() -> Round:
 def _partner(parent: Connection) -> None:
     shared = parent.recv()
     own = torch.arange(len(shared), device=shared.device)
-    while parent.recv():
-        shared.mul_(6364136223846793005).bitwise_xor_(own)
-        torch.cuda.synchronize()
-        parent.send(True)
+    with contextlib.suppress(EOFError):
+        while parent.recv():
+            shared.mul_(6364136223846793005).bitwise_xor_(own)
+            torch.cuda.synchronize()
+            parent.send(True)
 
 
 def two_processes() -> Round:

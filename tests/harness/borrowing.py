@@ -14,8 +14,8 @@ from harness.machine import Machine
 from harness.workload import Reply, Session
 
 # The simulated driver keeps a swapped-out byte in a real one, so there everything is smaller.
-UNIT = GiB if REAL else 32 * MiB
-SIM_OPTIONS: tuple[str, ...] = () if REAL else ("--context", "16Mi")
+UNIT = GiB if REAL else 64 * MiB
+SIM_OPTIONS: tuple[str, ...] = () if REAL else ("--small-contexts",)
 # The longest wait in seconds for what takes one at most. A card's time is dear, and a simulated host may be loaded.
 PROMPTLY = 15 if REAL else TIMEOUT
 
@@ -60,6 +60,11 @@ class Lender:
         self._tenants: list[Session] = []
         # Nobody reads the stderr of a daemon that a slice has started.
         machine.configure(log_file=self._log, log_level="info", swap={"max": "85%"})
+        if not REAL:
+            self._place(min_memory="32Mi")
+
+    def _place(self, **keys: str) -> None:
+        self.machine.configure(placement=self.machine.settings.get("placement", {}) | keys)
 
     def __enter__(self) -> Self:
         return self
@@ -76,17 +81,21 @@ class Lender:
         """Leaves so much of the card to slices, beside what programs outside them hold at present."""
         (free,) = (card["memory_free_bytes"] for card in self._json("gpus") if card["uuid"] == self.card.uuid)
         assert free >= room, f"the card has {free // MiB} MiB free, and this needs {room // MiB}"
-        self.machine.configure(placement={"headroom": f"{(free - room) // MiB}Mi"})
+        self._place(headroom=f"{(free - room) // MiB}Mi")
 
     def bare(self, name: str, *command: object, env: Mapping[str, str] = {}) -> Session:
-        self._tenants.append(tenant := self.machine.start(command or [WORKLOAD], {**self.machine.driver_env, **env}, name))
+        self._tenants.append(
+            tenant := self.machine.start(command or [WORKLOAD], {**self.machine.driver_env, **env}, name)
+        )
         return tenant
 
     def guaranteed(
         self, name: str, memory: int, *command: object, env: Mapping[str, str] = {}, **request: object
     ) -> Session:
         request |= {"memory": f"{memory // MiB}Mi", "devices": self.card.uuid}
-        self._tenants.append(tenant := self.machine.run(*command, env=env, name=f"{name}-{unique_name()[-4:]}", **request))
+        self._tenants.append(
+            tenant := self.machine.run(*command, env=env, name=f"{name}-{unique_name()[-4:]}", **request)
+        )
         return tenant
 
     def borrower(
@@ -96,7 +105,12 @@ class Lender:
 
     def gpuslice(self, *words: str, within: float = PROMPTLY) -> str:
         done = subprocess.run(
-            [BIN / "gpuslice", *words], env=self.machine.env, capture_output=True, text=True, timeout=within, check=False
+            [BIN / "gpuslice", *words],
+            env=self.machine.env,
+            capture_output=True,
+            text=True,
+            timeout=within,
+            check=False,
         )
         assert done.returncode == 0, f"gpuslice {' '.join(words)} ended with {done.returncode}:\n{done.stderr}"
         return done.stdout
@@ -114,8 +128,8 @@ class Lender:
 
     def swaps(self, tenants: Sequence[Session]) -> Swaps:
         """By the slices' own counters, summed over their processes."""
-        entries = self.slices(tenants)
-        return Swaps(*(sum(entry[key] for entry in entries) for key in ("swap_outs", "swap_ins")))
+        counters = [entry["swap"] for entry in self.slices(tenants)]
+        return Swaps(*(sum(each[key] for each in counters) for key in ("swap_outs", "swap_ins")))
 
     def card_used(self) -> int:
         return int(self.machine.nvml()[self.card.index]["used"])
@@ -141,7 +155,11 @@ class Lender:
         found["threads"] = "\n".join(
             f"{name}: {_threads(pid)}"
             for name, pids in [
-                *((tenant.id, descendants(tenant.process.pid)) for tenant in self._tenants if not tenant.process.poll()),
+                *(
+                    (tenant.id, descendants(tenant.process.pid))
+                    for tenant in self._tenants
+                    if tenant.process.poll() is None
+                ),
                 ("daemon", list(self.machine.daemons())),
             ]
             for pid in pids
@@ -155,7 +173,7 @@ class Lender:
 
 def _threads(pid: int) -> str:
     """Each kind of thread once: its name, its state, and where in the kernel it sleeps."""
-    kinds = {}
+    kinds: dict[str, None] = {}
     for task in Path(f"/proc/{pid}/task").glob("*"):
         with suppress(OSError):
             name, _, rest = (task / "stat").read_text().partition("(")[2].rpartition(") ")

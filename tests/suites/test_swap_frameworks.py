@@ -12,7 +12,9 @@ SWAPS = 10 if REAL else 3
 
 
 def parameter(program):
-    return pytest.param(program, id=program.name, marks=[pytest.mark.real(program.needs_card)] * bool(program.needs_card))
+    return pytest.param(
+        program, id=program.name, marks=[pytest.mark.real(program.needs_card)] * bool(program.needs_card)
+    )
 
 
 @pytest.mark.parametrize("program", [parameter(program) for program in FRAMEWORKS + ROUTES])

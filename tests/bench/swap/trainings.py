@@ -11,7 +11,7 @@ from harness import MiB, frameworks
 from harness.borrowing import PROMPTLY, UNIT, Lender, ask, ask_all
 from harness.rates import MILLISECOND, SECOND, now
 
-ROOM = 15 * UNIT
+ROOM = 16 * UNIT
 SECONDS = 22
 LEAST_TURNS = 3
 
@@ -44,7 +44,9 @@ def in_turns(stage: Stage, lender: Lender) -> Iterator[Row]:
     starts = turn_starts(ends, stop)
     turns = [(later - earlier) / MILLISECOND for earlier, later in pairwise(starts)]
     stage.say("turns in ms", *turns[:40])
-    trained = sorted((reply["steps"], ask(each, "weights")["digest"]) for each, reply in zip(pair, replies, strict=True))
+    trained = sorted(
+        (reply["steps"], ask(each, "weights")["digest"]) for each, reply in zip(pair, replies, strict=True)
+    )
     lender.end(pair)
 
     ask(bare, "build")

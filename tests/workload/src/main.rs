@@ -18,6 +18,7 @@ mod gpu;
 mod memory;
 mod nvml;
 mod process;
+mod rounds;
 mod route;
 mod sharing;
 
@@ -34,11 +35,12 @@ struct Workload {
     memory: memory::Memory,
     compute: compute::Compute,
     children: children::Children,
+    rounds: Option<rounds::Rounds>,
 }
 
 impl Workload {
     fn run(&mut self, args: &mut Args) -> Reply {
-        let Self { gpu, memory, compute, children } = self;
+        let Self { gpu, memory, compute, children, rounds } = self;
         match args.word()? {
             "deepbind" => process::bind_driver_deeply(),
             "forge" => forge::copy_the_mark(),
@@ -76,6 +78,10 @@ impl Workload {
             "sync" => compute::synchronize(),
             "work" => compute.work(gpu, args.next()?, args.next()?, args.next()?, args.next()?),
             "requests" => compute.requests(gpu, args.next()?, args.next()?, args.next()?),
+
+            "start-rounds" => rounds::start(rounds, gpu, memory.block(args.next()?)?, args.next()?, args.next()?),
+            "await-round" => rounds::await_one(rounds),
+            "stop-rounds" => rounds::stop(rounds),
 
             "status" => process::status(),
             "threads" => process::threads(),

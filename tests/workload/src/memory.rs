@@ -35,6 +35,10 @@ impl Memory {
         Ok(reply)
     }
 
+    pub fn block(&self, block: usize) -> Result<&Block> {
+        self.blocks.get(&block).ok_or_else(|| Failure::fault(format!("there is no block {block}")))
+    }
+
     pub fn pointer(&self, block: usize) -> Result<Pointer> {
         let pointer = self.blocks.get(&block).and_then(Block::pointer);
         pointer.ok_or_else(|| Failure::fault(format!("block {block} has no address")))
