@@ -14,7 +14,8 @@ use gpuslice_host::config::{Config, Paths};
 use gpuslice_host::daemon::roles::{Role, Roles};
 use gpuslice_host::daemon::{dependants, error_path};
 use gpuslice_host::store::Store;
-use gpuslice_host::{members, process};
+use gpuslice_host::store::stamp::Stamp;
+use gpuslice_host::{admission, members, process};
 use gpuslice_model::slice::Member;
 
 use crate::isolation::{self, Cgroups};
@@ -33,11 +34,15 @@ pub fn supervise(config: &Config) -> Result<()> {
     let (asked, stop) = mpsc::channel();
     serve::end_on_signal(asked)?;
     let roles = Roles::open(config.paths())?;
-    let mut need = Need { config, roles: &roles, dependant: None };
+    let mut need = Need { config, roles: &roles, dependant: None, stamp: None };
     // A hook that found the daemon at work had saved its record by then. So the records have the last word.
     while need.lasts() && roles.take(Role::Supervisor)? {
         let cgroups = Cgroups::enter(config.paths());
         let is_stopped = keep_running(&program, &mut need, &stop);
+        // No command may come to release a borrower whose runtime was killed, and its swap space is the host's memory.
+        if roles.is_current() {
+            let _ = admission::reclaim(Store::new(&config.state_dir));
+        }
         drop(cgroups);
         roles.leave(Role::Supervisor)?;
         if is_stopped? {
@@ -98,8 +103,9 @@ fn keep_running(program: &Path, need: &mut Need, stop: &Stop) -> Result<bool> {
 struct Need<'a> {
     config: &'a Config,
     roles: &'a Roles,
-    /// While this container lives, the records are not read.
+    /// While this container lives and the stamp stays the same, the records are not read.
     dependant: Option<Member>,
+    stamp: Option<Stamp>,
 }
 
 impl Need<'_> {
@@ -108,11 +114,13 @@ impl Need<'_> {
             return false;
         }
         let runs_here = |member: &Member| process::is_visible(&member.holder) && members::lives(member);
-        if !self.dependant.as_ref().is_some_and(runs_here) {
+        let store = Store::new(&self.config.state_dir);
+        let stamp = store.stamp();
+        if stamp.is_none() || stamp != self.stamp || !self.dependant.as_ref().is_some_and(runs_here) {
             // In doubt, the guard stays.
-            let Ok(slices) = Store::new(&self.config.state_dir).recorded() else { return true };
-            let mut members = slices.iter().flat_map(|slice| dependants(self.config.guard, slice));
-            self.dependant = members.find(|member| runs_here(member)).cloned();
+            let Ok(slices) = store.recorded() else { return true };
+            self.dependant = dependants(self.config.guard, &slices).find(|member| runs_here(member)).cloned();
+            self.stamp = stamp;
         }
         self.dependant.is_some()
     }

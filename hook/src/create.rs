@@ -46,7 +46,9 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
     }
     let (slice, member, files) = match attached {
         Attached::Tenant { slice, member, files } => (slice, member, files),
-        Attached::Done => return Ok(()),
+        Attached::Done(slices) => {
+            return slices.iter().try_for_each(|slice| daemon::ensure(config.paths(), config.guard, slice));
+        }
         Attached::Unreserved => {
             return Err(Error::host("the container's reservation is gone").with_cure("start it again"));
         }
@@ -65,7 +67,7 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
     // Check a provisional slice against the driver. This comes late, so that NVML starts while all the above is done.
     admission::confirm(config.paths(), &terms, &slice)?;
 
-    // A slice with no shim needs the guard.
+    // A slice with no shim needs the guard, and one that shares unreserved memory needs the arbiter.
     daemon::ensure(config.paths(), config.guard, &slice)
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::application::{Application, Grant, Owner, SliceRequest};
 use crate::cards::Inventory;
-use crate::placement::Placement;
+use crate::placement::{Lent, Placement};
 use crate::pod::Pod;
 use crate::request::{DEFAULT_WEIGHT, Memory, PerGpu, Request};
 use crate::slice::{self, GpuSlice, Member, OwnLimits, Slice, lesser};
@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Occupancy<'a> {
     pub inventory: &'a Inventory,
     pub unmanaged_bytes: &'a BTreeMap<Uuid, Bytes>,
+    pub lent: &'a BTreeMap<Uuid, Lent>,
     pub slices: &'a [Slice],
     pub awaited: &'a BTreeSet<Uuid>,
 }
@@ -35,6 +36,8 @@ pub struct Proposal {
     pub slices: Vec<Slice>,
     reserves_memory: bool,
     had_choice: bool,
+    /// It reserves room that a borrower may have.
+    may_displace: bool,
     /// One of its cards would have both a reservation and a slice with no `memory`, whose limit rests on the device cache.
     sets_a_limit: bool,
 }
@@ -47,13 +50,13 @@ impl Proposal {
 
     /// Whether a new device cache could only refuse it, and change nothing else.
     pub fn can_be_provisional(&self) -> bool {
-        !self.had_choice && !self.sets_a_limit
+        !self.had_choice && !self.may_displace && !self.sets_a_limit
     }
 }
 
 pub fn propose(terms: &Terms, application: &Application, now: Occupancy, issuer: Issuer) -> Result<Proposal> {
-    let (no_bytes, no_queue) = Default::default();
-    let empty = Occupancy { unmanaged_bytes: &no_bytes, slices: &[], awaited: &no_queue, ..now };
+    let (no_bytes, no_loans, no_queue) = Default::default();
+    let empty = Occupancy { unmanaged_bytes: &no_bytes, lent: &no_loans, slices: &[], awaited: &no_queue, ..now };
     let on = |occupancy| propose_on(terms, application, occupancy, issuer);
     on(now).map_err(|error| {
         // Each of a pod's slices may fit, and all of them never. Then no wait would help.
@@ -68,13 +71,13 @@ pub fn propose(terms: &Terms, application: &Application, now: Occupancy, issuer:
 }
 
 fn propose_on(terms: &Terms, application: &Application, occupancy: Occupancy, issuer: Issuer) -> Result<Proposal> {
-    let Occupancy { inventory, unmanaged_bytes, slices, awaited } = occupancy;
+    let Occupancy { inventory, unmanaged_bytes, lent, slices, awaited } = occupancy;
     let mut proposal = Proposal::default();
     for wanted in &application.requests {
         let existing = slice_to_join(wanted, slices)?;
         let others =
             slices.iter().filter(|other| existing.is_none_or(|own| own.key != other.key)).chain(&proposal.slices);
-        let placement = Placement::new(terms, inventory, unmanaged_bytes, others).with_queue(awaited);
+        let placement = Placement::new(terms, inventory, unmanaged_bytes, others).with_queue(awaited).with_loans(lent);
         let mut slice = match existing {
             Some(slice) if stays(slice, wanted, inventory)? => slice.clone(),
             _ => {
@@ -91,6 +94,7 @@ fn propose_on(terms: &Terms, application: &Application, occupancy: Occupancy, is
                 proposal.reserves_memory |= gpus.iter().any(|gpu| gpu.memory.is_some());
                 for gpu in &gpus {
                     let capacity = placement.capacity(gpu.uuid)?;
+                    proposal.may_displace |= gpu.reserved().0 > 0 && capacity.borrowers > 0;
                     proposal.sets_a_limit |=
                         if gpu.memory.is_some() { capacity.unreserved_slices > 0 } else { capacity.reserved.0 > 0 };
                 }
@@ -321,6 +325,7 @@ mod tests {
             let now = Occupancy {
                 inventory: &inventory(&[16]),
                 unmanaged_bytes: &BTreeMap::new(),
+                lent: &BTreeMap::new(),
                 slices: &slices,
                 awaited: &BTreeSet::new(),
             };

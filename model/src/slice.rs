@@ -11,7 +11,9 @@ use crate::pod::Pod;
 use crate::process::{Cgroup, Process};
 use crate::request::{Memory, PerGpu, Priority, Request};
 use crate::settings::Settings;
+use crate::text::excerpt;
 use crate::units::{Bytes, CudaOrdinal, NvmlIndex, Percent, Uuid};
+use crate::{Error, Result};
 
 pub const VERSION: u32 = 1;
 
@@ -219,6 +221,13 @@ impl Slice {
 
     pub fn can_swap(&self) -> bool {
         self.tenants().all(Member::can_swap)
+    }
+
+    pub fn check_can_swap(&self) -> Result<()> {
+        let Some(old) = self.tenants().find(|member| !member.can_swap()) else { return Ok(()) };
+        let name = excerpt(&old.name.clone().unwrap_or_else(|| display_name(&old.container.id, None)));
+        Err(Error::refused(format!("the container {name} has the limiter of an earlier release, which cannot swap"))
+            .with_cure("restart it"))
     }
 
     /// Whether it is held off the card: by the operator, or because all its containers are paused.

@@ -43,7 +43,9 @@ impl Limits {
         let gpu = &slice.gpus[position];
         gpu.memory.or_else(|| {
             let capacity = slice.capacities.get(position)?;
-            Some(capacity.usable.min(capacity.reservable - self.reserved(gpu.uuid) - taken(capacity)))
+            // Room that an update has set aside for this slice is still its own.
+            let reserved = self.reserved(gpu.uuid) - gpu.reserved();
+            Some(capacity.usable.min(capacity.reservable - reserved - taken(capacity)))
         })
     }
 }

@@ -71,6 +71,12 @@ pub enum Verb {
         /// The signal is one that ends a program by default, and that engines send to stop one.
         stops: bool,
     },
+    Pause {
+        id: String,
+    },
+    Resume {
+        id: String,
+    },
     #[default]
     Other,
 }
@@ -100,7 +106,7 @@ impl CommandLine {
             return line;
         }
         let creates = verb == "create" || verb == "run" || verb == "restore";
-        if !creates && verb != "delete" {
+        if !creates && verb != "delete" && verb != "pause" && verb != "resume" {
             return line;
         }
         let (mut id, mut bundle, mut other_config) = (None, PathBuf::from("."), false);
@@ -122,7 +128,12 @@ impl CommandLine {
             }
         }
         if let Some(id) = id.map(|id| id.to_string_lossy().into_owned()) {
-            line.verb = if creates { Verb::Create { id, bundle, other_config } } else { Verb::Delete { id } };
+            line.verb = match verb.to_str() {
+                Some("delete") => Verb::Delete { id },
+                Some("pause") => Verb::Pause { id },
+                Some("resume") => Verb::Resume { id },
+                _ => Verb::Create { id, bundle, other_config },
+            };
         }
         line
     }
@@ -208,9 +219,11 @@ mod tests {
 
     #[test]
     fn help_and_incomplete_calls_are_passed_on() {
-        for line in ["create --help x", "create", "--version", "features", "--root", "delete"] {
+        for line in ["create --help x", "create", "--version", "features", "--root", "delete", "pause", "pause -h x"] {
             assert_eq!(parse(line).verb, Verb::Other, "{line}");
         }
+        assert_eq!(parse("--root /r pause x").verb, Verb::Pause { id: "x".into() });
+        assert_eq!(parse("resume -- x").verb, Verb::Resume { id: "x".into() });
         assert_eq!(parse("delete -f x").verb, Verb::Delete { id: "x".into() });
     }
 }

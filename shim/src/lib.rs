@@ -22,6 +22,7 @@ mod create;
 mod draft;
 mod gpus;
 mod next;
+mod pause;
 mod seccomp;
 mod writer;
 
@@ -82,6 +83,8 @@ fn run(line: &CommandLine, arguments: &[OsString]) -> Result<ExitCode> {
         Verb::Delete { id } | Verb::Kill { id, .. } => {
             stop(Store::new(&config.state_dir), &runtimes, &container(id, "".as_ref()), &line.verb, arguments)
         }
+        Verb::Pause { id } => pause::pause(&config, &runtimes.that_made(id)?, &container(id, "".as_ref()), arguments),
+        Verb::Resume { id } => pause::resume(&config, &runtimes.that_made(id)?, &container(id, "".as_ref()), arguments),
         // Such a call, as for the version, is how `doctor` learns whether containers could be made.
         Verb::Other if root.is_none() => Err(exec(&runtimes.for_create()?, arguments)),
         Verb::Other => Err(exec(&runtimes.for_any_verb()?, arguments)),

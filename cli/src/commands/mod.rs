@@ -10,8 +10,10 @@ mod inspect;
 mod install;
 mod man;
 mod ps;
+mod resume;
 mod run;
 mod serve;
+mod suspend;
 mod top;
 mod uninstall;
 mod update;
@@ -42,6 +44,10 @@ enum Command {
     Inspect(inspect::Args),
     /// Change a running slice
     Update(update::Args),
+    /// Move a borrower off its GPUs, and hold it there
+    Suspend(suspend::Args),
+    /// Let a suspended slice go on
+    Resume(resume::Args),
     /// Watch the GPUs, their slices and their processes
     Top(top::Args),
     /// Show what was placed, refused, out of memory, changed, swapped, killed or released
@@ -73,6 +79,8 @@ impl Cli {
             Command::Ps(args) => ps::run(&args),
             Command::Inspect(args) => inspect::run(&args),
             Command::Update(args) => update::run(&args),
+            Command::Suspend(args) => suspend::run(&args),
+            Command::Resume(args) => resume::run(&args),
             Command::Top(args) => top::run(&args),
             Command::Events(args) => events::run(&args),
             Command::Serve(args) => serve::run(&args),

@@ -20,6 +20,9 @@ pub struct Args {
     /// The memory limit: 4Gi, 3000Mi or 25%; or one for each GPU, 4Gi,8Gi
     #[arg(long, group = "change", value_name = "SIZE", allow_negative_numbers = true)]
     memory: Option<String>,
+    /// The part of the memory that is guaranteed, or 0; the rest may be swapped out
+    #[arg(long, group = "change", value_name = "SIZE", allow_negative_numbers = true)]
+    reserve: Option<String>,
     /// The most of the card's time, in percent; or one for each GPU. 100 lifts the cap
     #[arg(long, group = "change", value_name = "PERCENT", allow_negative_numbers = true)]
     compute: Option<String>,
@@ -35,8 +38,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let flags =
-        [("memory", &args.memory), ("compute", &args.compute), ("weight", &args.weight), ("priority", &args.priority)];
+    let flags = [
+        ("memory", &args.memory),
+        ("reserve", &args.reserve),
+        ("compute", &args.compute),
+        ("weight", &args.weight),
+        ("priority", &args.priority),
+    ];
     let mut change = Request::default();
     for (key, text) in flags.into_iter().filter_map(|(key, text)| Some((key, text.as_ref()?))) {
         change.set(key, &format!("--{key}"), text)?;

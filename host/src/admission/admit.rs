@@ -14,7 +14,7 @@ use gpuslice_model::text::excerpt;
 use gpuslice_model::units::{Bytes, Uuid};
 use gpuslice_model::{Error, Result};
 
-use super::commit;
+use super::{clearing, commit, lent};
 use crate::config::Paths;
 use crate::devices::DeviceCache;
 use crate::events::{Event, Kind};
@@ -25,7 +25,11 @@ pub(super) const NO_ROOM_CURE: &str = "ask for less, or set wait=5m";
 
 pub enum Attempt {
     /// If they are provisional, the device cache must be renewed, and then [`confirm`] called for each.
-    Placed(Vec<Slice>),
+    Placed {
+        slices: Vec<Slice>,
+        /// The cards on which borrowers may still have the new reservations' room.
+        to_clear: Vec<Uuid>,
+    },
     /// Try again with a device cache that is no older than this.
     NeedsFiguresSince(Moment),
 }
@@ -53,7 +57,8 @@ pub fn admit(
         return Err(Error::refused(format!("a container with the ID {id} already exists"))
             .with_cure("delete it, or use another ID"));
     }
-    let mut proposal = propose(transaction, terms, application, &cache.inventory, &cache.unmanaged_bytes)?;
+    let lent = lent::held(transaction.store, transaction.slices(), cache);
+    let mut proposal = propose(transaction, terms, application, &cache.inventory, &cache.unmanaged_bytes, &lent)?;
     let needed = since.max(slice::last_shrink(transaction.slices(), clock::now()));
     if proposal.needs_new_figures() && cache.taken < needed {
         // With no card to choose, a new figure can only refuse. So the driver is asked while the runtime works:
@@ -67,6 +72,9 @@ pub fn admit(
     let is_known =
         |slice: &Slice| transaction.slices().iter().any(|old| old.key == slice.key && old.gpus == slice.gpus);
     let news: Vec<bool> = proposal.slices.iter().map(|slice| !is_known(slice)).collect();
+    let parts = proposal.slices.iter().filter(|slice| !is_known(slice)).flat_map(|slice| &slice.gpus);
+    let reserving = parts.filter(|gpu| gpu.reserved().0 > 0).map(|gpu| gpu.uuid);
+    let to_clear = clearing::lent_among(transaction.slices(), reserving);
     commit::save(transaction, terms, cache, &proposal.slices)?;
     for (slice, is_news) in proposal.slices.iter().zip(news) {
         log::info!("placed {}: {}", slice.id, slice.summary());
@@ -74,7 +82,7 @@ pub fn admit(
             Event::of(slice, Kind::Placed, &slice.summary()).record(transaction.store.root);
         }
     }
-    Ok(Attempt::Placed(proposal.slices))
+    Ok(Attempt::Placed { slices: proposal.slices, to_clear })
 }
 
 pub(super) fn propose(
@@ -83,9 +91,10 @@ pub(super) fn propose(
     application: &Application,
     inventory: &Inventory,
     unmanaged_bytes: &BTreeMap<Uuid, Bytes>,
+    lent: &lent::ByCard,
 ) -> Result<Proposal> {
     let awaited = &queue::awaited_before(transaction, application.arrived)?;
-    let occupancy = Occupancy { inventory, unmanaged_bytes, slices: transaction.slices(), awaited };
+    let occupancy = Occupancy { inventory, unmanaged_bytes, lent, slices: transaction.slices(), awaited };
     let created_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     plan::propose(terms, application, occupancy, Issuer { created_at, new_key: process::random_key })
 }
@@ -111,7 +120,7 @@ pub fn confirm(paths: Paths, terms: &Terms, slice: &Slice) -> Result<()> {
         let others = transaction.slices().iter().filter(|other| other.key != slice.key);
         let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, others);
         for gpu in &slice.gpus {
-            let (capacity, memory) = (placement.capacity(gpu.uuid)?, gpu.reserved());
+            let (capacity, memory) = (placement.capacity(gpu.uuid)?, gpu.memory.unwrap_or_default());
             if !capacity.admits(memory) {
                 let error = Error::no_room(format!("no GPU has {memory} free ({})", capacity.describe()))
                     .with_cure(NO_ROOM_CURE);

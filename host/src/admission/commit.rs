@@ -95,9 +95,10 @@ fn save_and_check(
 ) -> Result<()> {
     let (old, new) = (Limits::new(before), Limits::new(slices));
     let cards = || slices.iter().flat_map(|slice| &slice.gpus).map(|gpu| gpu.uuid);
-    let is_affected = |gpu: &GpuSlice| {
-        gpu.memory.is_none() && cards().any(|card| card == gpu.uuid && old.reserved(card) != new.reserved(card))
-    };
+    let limits = |slices: &[Slice], card| slices.iter().filter_map(|slice| slice.on(card)?.memory).sum::<Bytes>();
+    let has_changed = |card| (old.reserved(card), limits(before, card)) != (new.reserved(card), limits(slices, card));
+    let is_affected =
+        |gpu: &GpuSlice| gpu.memory.is_none() && cards().any(|card| card == gpu.uuid && has_changed(card));
     let others = transaction.slices().iter().filter(|other| slices.iter().all(|slice| slice.key != other.key));
     let neighbours: Vec<Slice> = others.filter(|other| other.gpus.iter().any(is_affected)).cloned().collect();
 
@@ -141,14 +142,8 @@ fn measured(slice: &Slice, terms: &Terms, cache: &DeviceCache, unaccounted: &ByC
     Slice { capacities: slice.gpus.iter().enumerate().map_while(capacity).collect(), ..slice.clone() }
 }
 
-/// The unmanaged memory that is not in the ledger of a slice with no `memory` either.
 fn unaccounted(cache: &DeviceCache) -> ByCard {
-    let unreserved_bytes = |card| cache.unreserved_bytes.get(card).copied().unwrap_or_default();
-    cache
-        .unmanaged_bytes
-        .iter()
-        .map(|(card, &unmanaged_bytes)| (*card, unmanaged_bytes - unreserved_bytes(card)))
-        .collect()
+    cache.unmanaged_bytes.keys().map(|&card| (card, cache.unaccounted_on(card))).collect()
 }
 
 /// What the slices without `memory` hold, by their ledgers. One whose limit cannot be lowered may take its whole card.
@@ -177,7 +172,10 @@ fn follow_changed_limits(unaccounted: &mut ByCard, store: Store, before: &[Slice
     for old in before {
         let Some(new) = after.iter().find(|new| new.key == old.key) else { continue };
         for (gpu, used) in old.gpus.iter().zip(ledgers.usage(old).unwrap_or_default().gpus) {
-            let Some(limit) = new.on(gpu.uuid).and_then(|gpu| gpu.memory) else { continue };
+            // All that a borrower holds is the arbiter's to count.
+            let Some(limit) = new.on(gpu.uuid).filter(|gpu| !gpu.is_borrower()).and_then(|gpu| gpu.memory) else {
+                continue;
+            };
             let used = Bytes(used.used_bytes);
             let (kept, reserved_again) = match gpu.memory {
                 Some(earlier) => (earlier.min(used) - limit, limit.min(used) - earlier),

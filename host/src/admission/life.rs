@@ -11,8 +11,8 @@ use crate::store::{Found, Store, ledger, queue, swap};
 pub enum Attached {
     /// Nothing: there was no shim.
     Unreserved,
-    /// There is nothing to mount: it is a sandbox, or another entry for this hook has already run.
-    Done,
+    /// There is nothing to mount: it is a sandbox with these slices, or another entry for this hook has already run.
+    Done(Vec<Slice>),
     Tenant {
         slice: Box<Slice>,
         member: Box<Member>,
@@ -39,9 +39,10 @@ pub fn attach(
         let slices = transaction.slices().iter();
         let ours =
             slices.filter_map(|slice| slice.members.iter().position(is_ours).map(|index| (slice.clone(), index)));
-        let mut attached = Attached::Unreserved;
+        let (mut attached, mut of_sandbox) = (Attached::Unreserved, Vec::new());
         for (mut slice, index) in ours.collect::<Vec<_>>() {
-            attached = Attached::Done;
+            of_sandbox.extend(slice.members[index].is_sandbox.then(|| slice.clone()));
+            attached = Attached::Done(of_sandbox.clone());
             if slice.members[index].attached.is_some() {
                 continue;
             }

@@ -1,11 +1,14 @@
-//! A slice's life: reserved, attached to a container, changed, released.
+//! A slice's life: reserved, attached to a container, changed, suspended, released.
 
 #![forbid(unsafe_code)]
 
 mod admit;
+mod clearing;
 mod commit;
+mod lent;
 mod life;
 mod reserve;
+pub mod suspension;
 mod update;
 mod wait;
 

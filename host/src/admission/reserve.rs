@@ -10,8 +10,8 @@ use gpuslice_model::terms::Terms;
 use gpuslice_model::{Error, ErrorKind, Result, plan};
 
 use super::admit::{Attempt, Freshness, NO_ROOM_CURE, admit, propose};
-use super::commit;
 use super::wait::{ASK_DRIVER_EVERY, Sleep, Waiting};
+use super::{clearing, commit};
 use crate::clock;
 use crate::config::Paths;
 use crate::devices::DeviceCache;
@@ -27,7 +27,7 @@ enum Look {
     Tried(Attempt),
     Waits {
         sleep: Sleep,
-        /// It would fit if memory that no reservation covers were freed.
+        /// It would fit if memory that no reservation covers were freed, by borrowers or by others.
         for_unmanaged: bool,
     },
 }
@@ -42,11 +42,20 @@ pub fn reserve(paths: Paths, terms: &Terms, application: &Application) -> Result
         let looked =
             Store::new(paths.state_dir).transact(|it| look(it, terms, application, &cache, since, waiting.as_mut()));
         let outcome = match looked {
-            Ok(Look::Tried(Attempt::Placed(slices))) => {
-                if slices.iter().any(|slice| slice.provisional) {
-                    DeviceCache::start(paths);
+            Ok(Look::Tried(Attempt::Placed { slices, to_clear })) => {
+                let go_on = || waiting.as_ref().map_or(Ok(()), Waiting::check_is_wanted);
+                let Err(why) = clearing::wait(paths, &cache, &to_clear, go_on) else {
+                    if slices.iter().any(|slice| slice.provisional) {
+                        DeviceCache::start(paths);
+                    }
+                    return Ok(Reservation { inventory: cache.inventory, slices });
+                };
+                undo(Store::new(paths.state_dir), &slices)?;
+                since = clock::now();
+                match &mut waiting {
+                    Some(waiting) if why.kind == ErrorKind::NoRoom => waiting.note(why),
+                    _ => Err(why),
                 }
-                return Ok(Reservation { inventory: cache.inventory, slices });
             }
             Ok(Look::Tried(Attempt::NeedsFiguresSince(moment))) => {
                 DeviceCache::since(paths, moment).map(|newer| cache = newer)
@@ -75,6 +84,15 @@ pub fn reserve(paths: Paths, terms: &Terms, application: &Application) -> Result
     }
 }
 
+/// Takes the container out of the slices that it has just made or joined.
+fn undo(store: Store, slices: &[Slice]) -> Result<()> {
+    let added: Vec<&String> = slices.iter().filter_map(|slice| Some(&slice.members.last()?.key)).collect();
+    store.transact(|transaction| {
+        transaction.drop_members(|member| added.contains(&&member.key));
+        Ok(())
+    })
+}
+
 /// One attempt, and what follows if it finds no room.
 fn look(
     transaction: &mut Transaction,
@@ -91,8 +109,10 @@ fn look(
     match (admit(transaction, terms, application, cache, freshness), waiting) {
         (Err(why), Some(waiting)) if why.kind == ErrorKind::NoRoom => {
             // While reservations alone keep it out, the driver is not asked.
-            let for_unmanaged = !cache.unmanaged_bytes.is_empty()
-                && propose(transaction, terms, application, &cache.inventory, &BTreeMap::new()).is_ok();
+            let (no_bytes, no_loans) = (BTreeMap::new(), BTreeMap::new());
+            let for_unmanaged = (!cache.unmanaged_bytes.is_empty()
+                || transaction.slices().iter().any(Slice::is_borrower))
+                && propose(transaction, terms, application, &cache.inventory, &no_bytes, &no_loans).is_ok();
             if is_old && (for_unmanaged || !waiting.is_queued()) {
                 return Ok(Look::Tried(Attempt::NeedsFiguresSince(since)));
             }

@@ -1,56 +1,91 @@
 //! Changes a running slice.
+//!
+//! A change that needs the arbiter takes two steps. The first reserves the new room and leaves the policy as it is. The
+//! second, once the arbiter is at work and borrowers have left that room, is the change itself.
 
 use gpuslice_model::find::find;
+use gpuslice_model::lending::Lenders;
 use gpuslice_model::moment::Moment;
-use gpuslice_model::placement::Placement;
-use gpuslice_model::request::Request;
+use gpuslice_model::placement::{Capacity, Placement};
+use gpuslice_model::request::{Memory, Request};
 use gpuslice_model::rules::check_max_request;
-use gpuslice_model::slice::{self, Slice};
+use gpuslice_model::slice::{self, GpuSlice, Slice};
 use gpuslice_model::terms::Terms;
-use gpuslice_model::units::Bytes;
+use gpuslice_model::units::{Bytes, Uuid};
 use gpuslice_model::{Error, Result};
 
-use super::commit;
-use crate::clock;
+use super::{clearing, commit, lent};
 use crate::config::Paths;
 use crate::devices::DeviceCache;
 use crate::events::{Event, Kind};
 use crate::store::{self, Store, Transaction, ledger, queue};
+use crate::{clock, daemon, process};
 
 pub struct Updated {
     pub before: Slice,
     pub after: Slice,
 }
 
-/// Sets the keys that `change` has, of memory, compute, weight and priority, on the slice that `name` means. Growth is
-/// admitted like a new request. When this returns, the slice's limiters and its neighbours' have been woken.
+enum Step {
+    Done(Box<Updated>),
+    /// The slice has an `updater`, and these cards must be cleared.
+    Claimed(Box<Slice>, Vec<Uuid>),
+}
+
+/// Sets the keys that `change` has, of memory, reserve, compute, weight and priority, on the slice that `name` means.
+/// Growth is admitted like a new request. When this returns, the slice's limiters and its neighbours' have been woken.
 pub fn update(paths: Paths, terms: &Terms, name: &str, change: &Request) -> Result<Updated> {
     if change.devices.is_some() || change.count.is_some() || change.wait.is_some() {
-        return Err(Error::refused("only memory, compute, weight and priority can change in a running slice"));
+        return Err(Error::refused("only memory, reserve, compute, weight and priority can change in a running slice"));
     }
-    let arrived = clock::now();
+    let (store, arrived) = (Store::new(paths.state_dir), clock::now());
     // Only growth depends on the driver's figures, so any other change works while NVML does not.
     let mut cache = DeviceCache::known(paths)?;
-    loop {
+    let mut step = loop {
         let mut needed = arrived;
-        let updated = Store::new(paths.state_dir).transact(|transaction| {
+        let step = store.transact(|transaction| {
             needed = needed.max(slice::last_shrink(transaction.slices(), clock::now()));
             let is_outdated = cache.taken < needed && may_grow(transaction, name, change, &cache)?;
             (!is_outdated).then(|| apply(transaction, terms, name, change, &cache, arrived)).transpose()
         })?;
-        match updated {
-            Some(updated) => return Ok(updated),
+        match step {
+            Some(step) => break step,
             None => cache = DeviceCache::since(paths, needed)?,
         }
+    };
+    loop {
+        let (slice, cards) = match step {
+            Step::Done(updated) => return Ok(*updated),
+            Step::Claimed(slice, cards) => (slice, cards),
+        };
+        step = daemon::ensure_arbiter(paths)
+            .and_then(|()| clearing::wait(paths, &cache, &cards, || Ok(())))
+            .inspect_err(|why| note_refusal(store, &slice, why))
+            .and_then(|()| store.transact(|it| apply(it, terms, &slice.key, change, &cache, arrived)))
+            .inspect_err(|_| give_up(store, &slice.key))?;
     }
 }
 
-/// Whether the change asks for more memory on some card than the slice has reserved there.
+/// If this fails, the claim ends with this process.
+fn give_up(store: Store, key: &str) {
+    let _ = store.tidy(|transaction| {
+        let mut slice = find(transaction.slices(), key)?.clone();
+        slice.end_growth();
+        transaction.save(slice)
+    });
+}
+
+fn note_refusal(store: Store, slice: &Slice, why: &Error) {
+    Event::of(slice, Kind::Refused, &format!("update: {why}")).record(store.root);
+}
+
+/// Whether the change asks for a higher limit or reserve on some card than the slice has there.
 fn may_grow(transaction: &Transaction, name: &str, change: &Request, cache: &DeviceCache) -> Result<bool> {
     let slice = find(transaction.slices(), name)?;
     Ok(slice.gpus.iter().enumerate().any(|(position, gpu)| {
         let Ok(card) = cache.inventory.card(gpu.uuid) else { return true };
-        change.memory_at(position).and_then(|memory| memory.on(card.memory)) > gpu.memory
+        let size = |asked: Option<Memory>| asked?.on(card.memory);
+        size(change.memory_at(position)) > gpu.memory || size(change.reserve_at(position)) > Some(gpu.reserved())
     }))
 }
 
@@ -61,58 +96,116 @@ fn apply(
     change: &Request,
     cache: &DeviceCache,
     arrived: Moment,
-) -> Result<Updated> {
-    let state_dir = transaction.store.root;
-    let before = find(transaction.slices(), name)?.clone();
+) -> Result<Step> {
+    let (store, slices) = (transaction.store, transaction.slices());
+    let before = find(slices, name)?.clone();
     let cache = &commit::with_ledgers(transaction, cache);
-    let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, transaction.slices())
-        .with_queue(&queue::awaited_before(transaction, arrived)?);
-    let used = ledger::Reader::new(transaction.store).usage(&before).unwrap_or_default();
-    let after = changed(&before, change, &placement, terms, &used.gpus.map(|gpu| Bytes(gpu.used_bytes)))
-        .inspect_err(|why| Event::of(&before, Kind::Refused, &format!("update: {why}")).record(state_dir))?;
+    let placement = Placement::new(terms, &cache.inventory, &cache.unmanaged_bytes, slices)
+        .with_queue(&queue::awaited_before(transaction, arrived)?)
+        .with_loans(&lent::held(store, slices, cache));
+    let used = ledger::Reader::new(store).usage(&before).unwrap_or_default().gpus.map(|gpu| Bytes(gpu.used_bytes));
+    let this = process::this()?;
+    let has_claimed = before.updater.as_ref() == Some(&this);
+    let after = changed(&before, change, &placement, terms, &used, has_claimed)
+        .inspect_err(|why| note_refusal(store, &before, why))?;
+
+    let pairs = || before.gpus.iter().zip(&after.gpus);
+    let grown = pairs().filter(|(old, new)| new.reserved() > old.reserved()).map(|(_, new)| new.uuid);
+    let to_clear = clearing::lent_among(slices, grown);
+    let lenders = Lenders::new(slices);
+    let starts_borrowing = pairs().any(|(old, new)| new.is_borrower() && !lenders.concerns(old));
+    if !to_clear.is_empty() || (starts_borrowing && !has_claimed) {
+        let mut claimed = Slice { updater: Some(this), ..before.clone() };
+        claimed.gpus.iter_mut().zip(&after.gpus).for_each(|(gpu, new)| gpu.growing_to = Some(new.reserved()));
+        commit::save(transaction, terms, cache, std::slice::from_ref(&claimed))?;
+        return Ok(Step::Claimed(claimed.into(), to_clear));
+    }
+
     // Refusals so far were under the old limit, and their event comes first.
-    store::note_refusals(transaction.store, [&before]);
+    store::note_refusals(store, [&before]);
     commit::save(transaction, terms, cache, std::slice::from_ref(&after))?;
     if let Some(changes) = after.changes_since(&before) {
-        Event::of(&after, Kind::Changed, &changes).record(state_dir);
+        Event::of(&after, Kind::Changed, &changes).record(store.root);
         log::info!("changed {}: {}", after.id, after.summary());
     }
-    Ok(Updated { before, after })
+    Ok(Step::Done(Updated { before, after }.into()))
 }
 
-fn changed(slice: &Slice, change: &Request, placement: &Placement, terms: &Terms, used: &[Bytes]) -> Result<Slice> {
+/// `used` is what the slice holds, by position. If this process `has_claimed` the room, it was admitted then.
+fn changed(
+    slice: &Slice,
+    change: &Request,
+    placement: &Placement,
+    terms: &Terms,
+    used: &[Bytes],
+    has_claimed: bool,
+) -> Result<Slice> {
     let request = change.clone().or(&slice.as_request());
     request.check_lists(slice.gpus.len())?;
     check_max_request(&request, slice.gpus.len(), &terms.max_request)?;
+    let resizes = change.memory.is_some() || change.reserve.is_some();
+    if let Some(other) = slice.updater.as_ref().filter(|_| resizes && !has_claimed) {
+        return Err(Error::unavailable(format!("another update of the slice, process {}, waits for room", other.pid))
+            .with_cure("try again when it has ended"));
+    }
 
     let mut after = slice.clone();
     after.earlier_memory.resize(slice.gpus.len(), Bytes(0));
     for (position, gpu) in after.gpus.iter_mut().enumerate() {
-        if change.memory.is_none() {
+        if !resizes {
             // Its memory was admitted once, under rules that may have been others.
             gpu.compute = request.compute_at(position);
             continue;
         }
         let capacity = placement.capacity(gpu.uuid)?;
-        let part = placement.part(&request, position, capacity.card)?;
+        let mut part = placement.part(&request, position, capacity.card)?;
+        if gpu.is_borrower() {
+            part.reserve = part.reserve.or(part.memory);
+        }
         let earlier = &mut after.earlier_memory[position];
         *earlier = gpu.memory.unwrap_or(capacity.card.memory).max(*earlier);
-        // What the slice holds beyond its limit, or with none, is counted as outside memory. A limit takes that over.
-        let limit = gpu.memory.unwrap_or_default();
-        let held = limit + (used[position].min(*earlier) - limit).min(capacity.unmanaged_bytes);
-        let growth = part.memory.unwrap_or_default() - held;
-        if !capacity.admits(growth) {
-            let free = capacity.describe();
-            return Err(Error::no_room(format!("no room for {growth} more ({free})"))
-                .with_cure("ask for less, or shrink another slice"));
+        if !has_claimed || part.reserved() > gpu.reserved() {
+            check_room(capacity, slice, gpu, &part, used[position].min(*earlier))?;
         }
-        if part.memory.unwrap_or_default() < limit || (gpu.memory.is_none() && part.memory.is_some()) {
+        if part.memory < gpu.memory || (gpu.memory.is_none() && part.memory.is_some()) {
             after.shrunk = Some(clock::now());
         }
         *gpu = part;
     }
+    if resizes && after.is_borrower() {
+        after.check_can_swap()?;
+        check_swap_space(placement, terms, slice, &after, used)?;
+    }
+    after.updater.take_if(|_| has_claimed);
     after.cap_only_when_shared = request.cap_only_when_shared;
     after.weight = request.weight.unwrap_or(slice.weight);
     after.priority = request.priority.unwrap_or(slice.priority);
     Ok(after)
+}
+
+fn check_room(capacity: &Capacity, slice: &Slice, old: &GpuSlice, new: &GpuSlice, used: Bytes) -> Result<()> {
+    // What the slice holds beyond its limit, or with none, is counted as outside memory. A limit takes that over.
+    let outside = if old.is_borrower() { Bytes(0) } else { (used - old.reserved()).min(capacity.unmanaged_bytes) };
+    // A borrower's card must also be able to hold a higher limit.
+    let needed = if new.memory > old.memory { new.memory.unwrap_or_default() } else { new.reserved() };
+    let growth = needed - old.reserved() - outside;
+    if capacity.admits(growth) && capacity.lets_borrowers_run(new.reserved() - old.reserved(), Some(&slice.key)) {
+        return Ok(());
+    }
+    Err(Error::no_room(format!("no room for {growth} more ({})", capacity.describe_for(Some(&slice.key))))
+        .with_cure("ask for less, or shrink another slice"))
+}
+
+/// What a lower reserve turns into borrowed memory must fit in the swap space, beside all that is borrowed already.
+fn check_swap_space(placement: &Placement, terms: &Terms, old: &Slice, new: &Slice, used: &[Bytes]) -> Result<()> {
+    let borrowed = |slice: &Slice| -> Bytes {
+        slice.gpus.iter().zip(used).filter(|(gpu, _)| gpu.is_borrower()).map(|(gpu, &used)| used - gpu.reserved()).sum()
+    };
+    let more = borrowed(new) - borrowed(old);
+    let free = terms.swap_max - placement.capacities.iter().map(|capacity| capacity.lent.borrowed()).sum();
+    if more <= free {
+        return Ok(());
+    }
+    Err(Error::no_room(format!("the slice would borrow {more} that it holds, and the swap space has {free} left"))
+        .with_cure("keep a higher reserve, or raise max under [swap] in the config file"))
 }

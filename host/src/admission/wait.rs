@@ -65,6 +65,11 @@ impl<'a> Waiting<'a> {
                 _ => why.clone(),
             });
         }
+        self.check_is_wanted()
+    }
+
+    /// Fails once nobody would use the container.
+    pub fn check_is_wanted(&self) -> Result<()> {
         let ended = |how| Err(Error::refused(format!("the wait for room has ended: {how}")));
         if self.place.as_ref().is_some_and(|(ticket, _)| ticket.is_cancelled()) {
             return ended("the container was killed or deleted");

@@ -26,10 +26,11 @@ pub enum Role {
     Guard,
     /// A `serve` of the operator's or of systemd's, to which a detached one leaves the guard's role.
     Operator,
-    /// The process that keeps a detached `serve` running.
-    Supervisor,
     /// The arbiter that acts. It has published the loans at least once.
-    Arbiter,
+    Arbiter = 3,
+    /// The process that keeps a detached `serve` running. Byte 2 is that of an earlier release's, which may still run,
+    /// and would end while borrowers need it.
+    Supervisor,
 }
 
 pub struct Roles {

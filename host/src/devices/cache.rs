@@ -29,7 +29,7 @@ pub struct DeviceCache {
     pub(super) version: u32,
     pub(super) stamp: String,
     pub inventory: Inventory,
-    /// For each card, the memory that is in use and that no reservation covers.
+    /// For each card, the memory that is in use and that neither a reservation nor a borrower's report covers.
     #[serde(rename = "outside")]
     pub unmanaged_bytes: BTreeMap<Uuid, Bytes>,
     /// The part of `unmanaged_bytes` that slices with no memory limit hold, by their ledgers.
@@ -82,6 +82,11 @@ impl DeviceCache {
 
     pub fn unmanaged_on(&self, card: Uuid) -> Bytes {
         self.unmanaged_bytes.get(&card).copied().unwrap_or_default()
+    }
+
+    /// The unmanaged memory that is not in the ledger of a slice with no `memory` either.
+    pub fn unaccounted_on(&self, card: Uuid) -> Bytes {
+        self.unmanaged_on(card) - self.unreserved_bytes.get(&card).copied().unwrap_or_default()
     }
 }
 

@@ -8,3 +8,4 @@ mod unmanaged;
 pub use cache::DeviceCache;
 pub use probe::probe_if_asked;
 pub use query::check_lock;
+pub use unmanaged::outsiders;

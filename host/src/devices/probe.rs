@@ -58,7 +58,7 @@ fn probe(paths: Paths) -> Result<()> {
     let inventory = Inventory { driver_version, location, libraries, programs, cards, cuda_order };
 
     let taken = clock::now();
-    let Unmanaged { all: unmanaged_bytes, unreserved_bytes } =
+    let Unmanaged { all: unmanaged_bytes, unreserved_bytes, .. } =
         unmanaged::read(Store::new(paths.state_dir), &nvml, &inventory.cards)?;
     let cache = DeviceCache {
         version: VERSION,

@@ -9,14 +9,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use gpuslice_model::arbiter::Holding;
 use gpuslice_model::cards::Card;
+use gpuslice_model::lending::Lenders;
 use gpuslice_model::slice::Slice;
 use gpuslice_model::units::{Bytes, Uuid};
 use gpuslice_model::{Error, Result};
+use gpuslice_region::swap::{Amounts, GpuReport};
 
 use crate::driver::Nvml;
 use crate::members::Processes;
-use crate::store::{Store, ledger};
+use crate::store::{Store, ledger, swap};
 
 /// What an idle card shows as used, and what each process costs it beyond its own allocations, is less than this.
 const OVERHEAD: Bytes = Bytes::mib(16);
@@ -31,6 +34,13 @@ pub struct Unmanaged {
     pub all: BTreeMap<Uuid, Bytes>,
     /// The part that slices with no memory limit hold, by their ledgers.
     pub unreserved_bytes: BTreeMap<Uuid, Bytes>,
+    /// All but what those of them hold that ask the arbiter.
+    outsiders: BTreeMap<Uuid, Bytes>,
+}
+
+/// What is on each card, and covered neither by a reservation nor by the report of a slice that asks the arbiter.
+pub fn outsiders(store: Store, nvml: &Nvml, cards: &[Card]) -> Result<BTreeMap<Uuid, Bytes>> {
+    Ok(read(store, nvml, cards)?.outsiders)
 }
 
 pub fn read(store: Store, nvml: &Nvml, cards: &[Card]) -> Result<Unmanaged> {
@@ -55,6 +65,9 @@ pub fn read(store: Store, nvml: &Nvml, cards: &[Card]) -> Result<Unmanaged> {
         if others + last.unreserved_bytes > OVERHEAD {
             unmanaged.all.insert(card.uuid, others + last.unreserved_bytes);
         }
+        if others + last.unreserved_bytes - last.held > OVERHEAD {
+            unmanaged.outsiders.insert(card.uuid, others + last.unreserved_bytes - last.held);
+        }
         if last.unreserved_bytes > Bytes(0) {
             unmanaged.unreserved_bytes.insert(card.uuid, last.unreserved_bytes);
         }
@@ -73,11 +86,12 @@ fn used(nvml: &Nvml, card: &Card) -> Result<Bytes> {
 struct Reading {
     /// The card's figure, before and after the ledgers were read.
     used: [Bytes; 2],
-    /// What the slices are charged, within their limits and beyond them.
+    /// What the slices are charged and have not swapped out, within their limits and beyond them.
     within: Bytes,
     beyond: Bytes,
-    /// What those with no limit are charged.
+    /// What those with no limit are charged, and of them those that ask the arbiter.
     unreserved_bytes: Bytes,
+    held: Bytes,
     /// How far the card's figure may be from the charges.
     slack: Bytes,
     has_tenants: bool,
@@ -86,18 +100,23 @@ struct Reading {
 impl Reading {
     fn take(nvml: &Nvml, card: &Card, ledgers: &ledger::Reader, slices: &[&Slice]) -> Result<Self> {
         let (before, mut reading) = (used(nvml, card)?, Self::default());
+        let lenders = Lenders::new(slices.iter().copied());
         for slice in slices {
-            let Some(usage) = ledgers.usage(slice) else { continue };
-            for (gpu, here) in slice.gpus.iter().zip(usage.gpus).filter(|(gpu, _)| gpu.uuid == card.uuid) {
-                let charged = Bytes(here.used_bytes).min(card.memory);
-                let limit = gpu.memory.unwrap_or(charged);
-                let sum = if gpu.memory.is_some() { &mut reading.within } else { &mut reading.unreserved_bytes };
-                *sum = *sum + charged.min(limit);
-                reading.beyond = reading.beyond + (charged - limit);
-                // The count of processes is the tenant's word, and each true one has paid many times its overhead.
-                let overhead = OVERHEAD.scaled(usage.processes.len() as u64, 1);
-                reading.slack = reading.slack + overhead.min(limit.scaled(1, 16));
+            let Some(position) = slice.gpus.iter().position(|gpu| gpu.uuid == card.uuid) else { continue };
+            let Some(holding) = holding(ledgers, slice, position) else { continue };
+            let (gpu, charged) = (&slice.gpus[position], Bytes(holding.amounts.resident).min(card.memory));
+            // What a borrower keeps above a lowered limit can still be swapped out.
+            let limit = if holding.swaps { slice.highest_memory(position) } else { gpu.memory.unwrap_or(charged) };
+            let sum = if gpu.memory.is_some() { &mut reading.within } else { &mut reading.unreserved_bytes };
+            *sum = *sum + charged.min(limit);
+            if gpu.memory.is_none() && lenders.of(slice, position).is_some() {
+                reading.held = reading.held + charged;
             }
+            reading.beyond = reading.beyond + (charged - limit);
+            // The count of processes is the tenant's word, and each true one has paid many times its overhead.
+            let overhead =
+                if holding.swaps { Bytes(holding.overhead()) } else { OVERHEAD.scaled(holding.processes, 1) };
+            reading.slack = reading.slack + overhead.min(limit.scaled(1, 16));
         }
         let has_tenants = slices.iter().flat_map(|slice| slice.tenants()).any(|member| member.attached.is_some());
         Ok(Self { used: [before, used(nvml, card)?], has_tenants, ..reading })
@@ -116,6 +135,19 @@ impl Reading {
     fn adds_up(&self) -> bool {
         self.used.iter().all(|used| used.0.abs_diff(self.covered().0) <= (self.slack + OVERHEAD).0)
     }
+}
+
+/// What the slice says that it has on the GPU at this position. Only a borrower is believed to have swapped anything out.
+fn holding(ledgers: &ledger::Reader, slice: &Slice, position: usize) -> Option<Holding> {
+    let gpu = &slice.gpus[position];
+    let (amounts, processes) = if gpu.is_borrower() {
+        let GpuReport { standing, processes, .. } = swap::report(ledgers, slice)?.0.gpus[position];
+        (standing, processes)
+    } else {
+        let usage = ledgers.usage(slice)?;
+        (Amounts::all(usage.gpus[position].used_bytes), usage.processes.len() as u64)
+    };
+    Some(Holding { reserve: gpu.reserved(), swaps: gpu.is_borrower(), amounts, processes })
 }
 
 /// What NVML lists for the card's processes.
@@ -150,13 +182,13 @@ impl Listed {
     }
 }
 
-/// What slices hold within their limits and have wiped from their ledgers. Their reservations cover it all the same.
+/// What slices hold within their reserves and have wiped from their ledgers. Their reservations cover it all the same.
 fn uncharged(nvml: &Nvml, card: &Card, ledgers: &ledger::Reader, slices: &[&Slice]) -> Bytes {
     let (listed, processes) = (nvml.memory_by_process(card.nvml_index), Processes::default());
     let of_slice = |slice: &&Slice| {
         let position = slice.gpus.iter().position(|gpu| gpu.uuid == card.uuid)?;
-        let limit = slice.gpus[position].memory?;
-        let charged = Bytes(ledgers.usage(slice).unwrap_or_default().gpus[position].used_bytes);
+        let limit = slice.gpus[position].guaranteed();
+        let charged = Bytes(holding(ledgers, slice, position).unwrap_or_default().amounts.resident);
         let pids = slice.tenants().flat_map(|member| processes.host_pids(member));
         let seen: Vec<Bytes> = pids.filter_map(|pid| listed.get(&pid).copied()).collect();
         // Shared memory is listed for each holder, but sharing puts no one process above the whole slice's charge.

@@ -26,6 +26,16 @@ impl<'a> Store<'a> {
         Ok(self.records()?.0)
     }
 
+    /// The same for the slice with this key.
+    pub fn recorded_one(self, key: &str) -> Result<Option<Slice>> {
+        read_record(&self.slices_folder().join(key))
+    }
+
+    /// The writers' lock, unless one has it. It lasts until the file is closed.
+    pub fn try_lock(self) -> Option<fs::File> {
+        lock::try_take(self.root)
+    }
+
     /// Fails, after some seconds, if one of the locks is stuck. The error names its holder.
     pub fn check_locks(self) -> Result<()> {
         ["", "events", "lib", "run/bundles"]
@@ -59,7 +69,7 @@ impl<'a> Store<'a> {
         Ok((slices, strays))
     }
 
-    pub(super) fn slices_folder(self) -> PathBuf {
+    pub fn slices_folder(self) -> PathBuf {
         self.root.join("slices")
     }
 

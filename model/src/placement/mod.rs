@@ -1,5 +1,6 @@
 //! Which cards a request gets. Pure: the cards, the slices and the rules come in, and the grant goes out.
 
+mod lent;
 #[cfg(test)]
 mod tests;
 
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuslice_region::MAX_GPUS;
 
+use crate::arbiter::Pool;
 use crate::cards::{Card, Inventory};
 use crate::request::{Devices, Memory, Request};
 use crate::rules::{Strategy, check_max_request};
@@ -17,10 +19,13 @@ use crate::text::excerpt;
 use crate::units::{Bytes, Uuid};
 use crate::{Error, Result};
 
+pub use lent::Lent;
+
 /// One card, and what is taken on it.
 #[derive(Debug, Clone)]
 pub struct Capacity<'a> {
     pub card: &'a Card,
+    usable: Bytes,
     pub reservable: Bytes,
     pub reserved: Bytes,
     /// In use, and covered by no reservation.
@@ -28,6 +33,10 @@ pub struct Capacity<'a> {
     pub slices: usize,
     /// How many of those have no `memory`, and use what is unreserved.
     pub unreserved_slices: usize,
+    pub borrowers: usize,
+    /// The sum of their limits, less their reserves.
+    borrowable: Bytes,
+    pub lent: Lent,
     /// The sum of the compute caps, which may pass 100.
     pub capped_percent: u32,
     /// An earlier request waits for this card.
@@ -44,12 +53,40 @@ impl Capacity<'_> {
         memory == Bytes(0) || (!self.awaited && memory <= self.free())
     }
 
+    /// Whether what borrowers have been granted can still run once so much more is reserved: for the slice with this key,
+    /// or for a new one.
+    pub fn lets_borrowers_run(&self, more: Bytes, key: Option<&str>) -> bool {
+        let others = std::iter::repeat_n(Bytes(0), self.slices.saturating_sub(usize::from(key.is_some())));
+        let reserves = others.chain([self.reserved + more]);
+        let pool = Pool::new(self.card.memory, self.usable, self.reservable, reserves, self.lent.outsiders);
+        more == Bytes(0) || self.lent.can_all_run(pool, key, more)
+    }
+
     /// `GPU 0 has 12 GiB`
     pub fn describe(&self) -> String {
+        self.describe_for(None)
+    }
+
+    /// The same, for the slice with this key.
+    pub fn describe_for(&self, key: Option<&str>) -> String {
+        let (mut most, mut too_much) = (0, self.free().whole_mib() + 1);
+        while most + 1 < too_much {
+            let middle = most.midpoint(too_much);
+            *(if self.lets_borrowers_run(Bytes::mib(middle), key) { &mut most } else { &mut too_much }) = middle;
+        }
+        let borrowers = match most < self.free().whole_mib() {
+            true => format!(", but borrowers need all except {} of that to run", Bytes::mib(most)),
+            false => String::new(),
+        };
         let unmanaged_bytes =
             (self.unmanaged_bytes.0 > 0).then(|| format!(" after {} used outside any limit", self.unmanaged_bytes));
         let awaited = if self.awaited { ", kept for a request that waits" } else { "" };
-        format!("GPU {} has {}{}{awaited}", self.card.nvml_index, self.free(), unmanaged_bytes.unwrap_or_default())
+        format!(
+            "GPU {} has {}{}{borrowers}{awaited}",
+            self.card.nvml_index,
+            self.free(),
+            unmanaged_bytes.unwrap_or_default()
+        )
     }
 }
 
@@ -77,11 +114,15 @@ impl<'a> Placement<'a> {
     ) -> Self {
         let capacity = |card| Capacity {
             card,
+            usable: terms.placement.usable(card),
             reservable: terms.placement.reservable(card),
             reserved: Bytes(0),
             unmanaged_bytes: unmanaged_bytes.get(&card.uuid).copied().unwrap_or_default(),
             slices: 0,
             unreserved_slices: 0,
+            borrowers: 0,
+            borrowable: Bytes(0),
+            lent: Lent::default(),
             capped_percent: 0,
             awaited: false,
         };
@@ -95,6 +136,13 @@ impl<'a> Placement<'a> {
         self
     }
 
+    pub fn with_loans(mut self, lent: &BTreeMap<Uuid, Lent>) -> Self {
+        for capacity in &mut self.capacities {
+            capacity.lent = lent.get(&capacity.card.uuid).cloned().unwrap_or_default();
+        }
+        self
+    }
+
     /// Counts a slice as placed.
     pub fn take(&mut self, gpus: &[GpuSlice]) {
         for capacity in &mut self.capacities {
@@ -103,6 +151,8 @@ impl<'a> Placement<'a> {
             capacity.capped_percent += gpu.compute.map_or(0, |cap| u32::from(cap.0));
             capacity.slices += 1;
             capacity.unreserved_slices += usize::from(gpu.memory.is_none());
+            capacity.borrowers += usize::from(gpu.is_borrower());
+            capacity.borrowable = capacity.borrowable + (gpu.memory.unwrap_or_default() - gpu.reserved());
         }
     }
 
@@ -240,29 +290,34 @@ impl<'a> Placement<'a> {
         Ok(parts.into_values().collect())
     }
 
-    /// A slice with no `memory` gets what is unreserved, which must hold a context.
+    /// A slice with no `memory` gets what is unreserved, which must hold a context. A borrower reserves less than its
+    /// limit, but the card must be able to hold all of that.
     fn admits(&self, capacity: &Capacity, part: &GpuSlice) -> bool {
         part.memory.map_or(capacity.reservable - capacity.reserved >= self.terms.placement.min_memory, |size| {
-            capacity.admits(part.reserve.unwrap_or(size))
+            capacity.admits(size) && capacity.lets_borrowers_run(part.reserved(), None)
         })
     }
 
-    /// Lower is better. Memory that a card really has comes before overcommit, which is spread evenly. Then a card that
-    /// can honour the cap beside its others beats one that cannot.
+    /// Lower is better. Memory that a card really has comes before swap and overcommit, which are spread evenly: first by
+    /// what borrowers hold, and then by what they may. Then a card that can honour the cap beside its others beats one
+    /// that cannot.
     fn rank(&self, capacity: &Capacity, part: &GpuSlice) -> impl Ord + use<> {
         let rules = &self.terms.placement;
-        let (usable, taken) = (rules.usable(capacity.card), capacity.reserved + capacity.unmanaged_bytes);
+        let (usable, taken) = (capacity.usable, capacity.reserved + capacity.unmanaged_bytes);
         let wanted = taken + part.memory.unwrap_or(rules.min_memory);
+        let displaces = wanted + capacity.lent.borrowed() > usable;
+        let wanted = wanted + capacity.borrowable;
         let overcommitted = (wanted > usable).then(|| wanted.scaled(1000, usable.0));
         let crowded = part.compute.is_some_and(|cap| capacity.capped_percent + u32::from(cap.0) > 100);
         let free = (usable - taken).0;
         let fit = match (part.memory, rules.strategy) {
+            _ if part.is_borrower() => (capacity.borrowers as u64, u64::MAX - free),
             (Some(_), Strategy::Binpack) => (free, 0),
             (Some(_), Strategy::Spread) => (u64::MAX - free, capacity.slices as u64),
             // It reserves nothing, so packing would put every such slice on one card.
             (None, _) => (capacity.slices as u64, u64::MAX - free),
         };
-        (overcommitted, crowded, fit, capacity.card.nvml_index)
+        (displaces, overcommitted, crowded, fit, capacity.card.nvml_index)
     }
 
     fn no_room(&self, choice: &Choice, parts: &[GpuSlice]) -> Error {

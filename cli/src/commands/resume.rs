@@ -1,0 +1,23 @@
+//! `gpuslice resume`: lets a suspended slice go on.
+
+use std::process::ExitCode;
+
+use gpuslice_host::admission::suspension;
+use gpuslice_host::config::Config;
+use gpuslice_host::store::Store;
+use gpuslice_model::slice::display_name;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The slice: its ID or the start of it, a container's ID, or namespace/pod[/container]
+    id: String,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let (slice, was_suspended) = suspension::resume(Store::new(&Config::load()?.state_dir), &args.id)?;
+    let what = if was_suspended { "resumed" } else { "it was not suspended" };
+    output::line(&format!("{}: {what}", display_name(&slice.id, slice.pod.as_ref())))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,26 @@
+//! `gpuslice suspend`: moves a borrower off its cards, and holds it there.
+
+use std::process::ExitCode;
+
+use gpuslice_host::admission::suspension::{self, Suspended};
+use gpuslice_host::config::Config;
+use gpuslice_model::slice::display_name;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The slice: its ID or the start of it, a container's ID, or namespace/pod[/container]
+    id: String,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let (slice, cards) = suspension::suspend(Config::load()?.paths(), &args.id)?;
+    let describe = |Suspended { nvml_index, swapped, stays }: &Suspended| {
+        let stays = if stays.0 > 0 { format!(", and {stays} cannot move") } else { String::new() };
+        format!("{swapped} is swapped out of GPU {nvml_index}{stays}")
+    };
+    let cards: Vec<String> = cards.iter().map(describe).collect();
+    output::line(&format!("{}: suspended; {}", display_name(&slice.id, slice.pod.as_ref()), cards.join("; ")))?;
+    Ok(ExitCode::SUCCESS)
+}
