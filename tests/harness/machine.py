@@ -208,9 +208,9 @@ class Machine:
         """Makes the simulated kernel fail the next requests to open channels."""
         self.call([BIN / "gpuslice-sim", "fail-opens", self.folder, count])
 
-    def hold(self, step: str, after: int = 0) -> None:
-        """Makes the simulated kernel hold the next thread that comes to a step of a swap, once `after` have passed."""
-        self.call([BIN / "gpuslice-sim", "hold", self.folder, step, "--after", after])
+    def hold(self, step: str, pid: int | None = None, after: int = 0) -> None:
+        """Has the simulated kernel hold the next thread that comes to a step of a swap, once `after` have passed."""
+        self.call([BIN / "gpuslice-sim", "hold", self.folder, step, "--after", after, *(["--pid", pid] if pid else [])])
 
     def await_hold(self) -> None:
         eventually(lambda: self.account()["holding"], "a thread is held")

@@ -17,6 +17,7 @@ mod forge;
 mod gpu;
 mod memory;
 mod nvml;
+mod pattern;
 mod process;
 mod rounds;
 mod route;
@@ -66,6 +67,10 @@ impl Workload {
             "trim" => memory.trim(gpu),
             "write" => memory.write(args.next()?, args.next()?),
             "read" => memory.read(args.next()?),
+            "paint" => pattern::paint(memory.pointer(args.next()?)?, args.next()?, args.next()?, args.next()?),
+            "check" => pattern::check(memory.pointer(args.next()?)?, args.next()?, args.next()?, args.next()?),
+            "map-again" => memory.keep(memory.block(args.next()?)?.map_again(gpu)?),
+            "show-to" => memory.block(args.next()?)?.show_to(args.next()?).and_then(|()| command::done()),
             "churn" => memory::churn(args.next()?, args.next()?),
             "start-churning" => memory.start_churning(gpu, args.next()?, args.next()?),
             "stop-churning" => memory.stop_churning(),

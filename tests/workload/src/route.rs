@@ -5,7 +5,7 @@ use std::ptr;
 use std::str::FromStr;
 
 use crate::api::out;
-use crate::command::Result;
+use crate::command::{Failure, Result};
 use crate::cuda::*;
 use crate::gpu::{Gpu, load_ptx};
 
@@ -153,6 +153,23 @@ impl Block {
         let pointer = map(handle, size, gpu)?;
         cuMemRelease(handle)?;
         Ok(Self::Mapped { pointer, size, handle: None })
+    }
+
+    /// One more address for the same memory.
+    pub fn map_again(&self, gpu: &Gpu) -> Result<Self> {
+        let Self::Mapped { size, handle: Some(handle), .. } = *self else {
+            return Err(Failure::fault("only a block of the route vmm can be mapped again"));
+        };
+        Ok(Self::Mapped { pointer: map(handle, size, gpu)?, size, handle: None })
+    }
+
+    /// Lets another card reach it.
+    pub fn show_to(&self, peer: Device) -> Result<()> {
+        let Self::Mapped { pointer, size, .. } = *self else {
+            return Err(Failure::fault("only a block that was mapped can be shown to a peer"));
+        };
+        // SAFETY: one descriptor is passed, and it outlives the call.
+        unsafe { cuMemSetAccess(pointer, size, &Access::read_write(peer), 1) }
     }
 
     pub fn pointer(&self) -> Option<Pointer> {

@@ -10,6 +10,7 @@
 //! those that it maps for the card. To reach more of the limiter, a stack of another size than the default and pinned
 //! memory come by the older heap request, and a context's buffers are freed only through their parent.
 
+mod arrays;
 mod channels;
 mod contexts;
 mod devices;

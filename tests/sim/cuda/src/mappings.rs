@@ -37,6 +37,7 @@ pub fn send_uvm<T: Plain>(number: u64, request: &mut T, status: fn(&T) -> Status
 pub struct AddressSpace {
     pub device: Device,
     object: Subtree,
+    notes: Subtree,
 }
 
 impl AddressSpace {
@@ -47,10 +48,12 @@ impl AddressSpace {
         }
         let handle = client.alloc_bare(device.device, class::ADDRESS_SPACE).map_err(from_status)?;
         let object = Subtree { parent: device.device, handle };
+        let notes = client.alloc_bare(device.subdevice, class::ADDRESS_NOTES).map_err(from_status)?;
+        let notes = Subtree { parent: device.subdevice, handle: notes };
         let (uuid, fd) = (device.card.uuid, client.fd());
         let mut request = UvmAddressSpace { uuid, fd, client: client.handle, handle, status: 0 };
         send_uvm(uvm::REGISTER_ADDRESS_SPACE, &mut request, |it| it.status)?;
-        let space = Arc::new(Self { device, object });
+        let space = Arc::new(Self { device, object, notes });
         addresses.spaces.insert(device.card.index, Arc::downgrade(&space));
         Ok(space)
     }
@@ -151,6 +154,8 @@ pub struct Place {
 
 /// Memory with its mapping, which goes first.
 pub struct Mapped {
+    /// Where its address is noted for other devices, if it is.
+    noted_in: Option<Arc<AddressSpace>>,
     mapping: Mapping,
     pub memory: Arc<Physical>,
 }
@@ -158,14 +163,17 @@ pub struct Mapped {
 impl Mapped {
     pub fn new(memory: Physical) -> Result<Arc<Self>> {
         let mapping = Mapping::new(memory.device, memory.handle, memory.size)?;
-        Ok(Arc::new(Self { mapping, memory: Arc::new(memory) }))
+        let (space, address, size) = (AddressSpace::of(memory.device)?, mapping.address, memory.size);
+        let mut note = AddressNote { memory: memory.handle, address, size, offset: 0 };
+        driver()?.client.control(space.notes.handle, command::NOTE_ADDRESS, &mut note).map_err(from_status)?;
+        Ok(Arc::new(Self { noted_in: Some(space), mapping, memory: Arc::new(memory) }))
     }
 
     /// For `cuMemMap`, whose memory may have other mappings and outlast them.
     pub fn virtually(memory: Arc<Physical>) -> Result<Arc<Self>> {
         let mut mapping = Mapping::new(memory.device, memory.handle, memory.size)?;
         mapping.unmaps_first = true;
-        Ok(Arc::new(Self { mapping, memory }))
+        Ok(Arc::new(Self { noted_in: None, mapping, memory }))
     }
 
     pub fn show_to(&self, device: Device) -> Result<()> {
@@ -174,5 +182,14 @@ impl Mapped {
 
     pub fn place(&self, offset: u64) -> Place {
         Place { card: self.memory.device.card.index.try_into().unwrap_or(0), address: self.mapping.address + offset }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if let (Ok(driver), Some(space)) = (driver(), &self.noted_in) {
+            let mut memory = Word { value: self.memory.handle };
+            let _ = driver.client.control(space.notes.handle, command::FORGET_ADDRESS, &mut memory);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Blocks that the program knows by address: plain, pitched, managed and pinned ones, and arrays.
+//! Blocks that the program knows by address: plain, pitched, managed and pinned ones.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -113,7 +113,7 @@ pub fn allocate(state: &mut State, size: u64) -> Result<u64> {
 }
 
 /// Sets a block's contents if a byte is given, and returns them.
-fn contents(address: u64, length: u64, byte: Option<u8>) -> Result<u8> {
+pub fn contents(address: u64, length: u64, byte: Option<u8>) -> Result<u8> {
     let mut state = state()?;
     let context = state.contexts.current()?;
     let (device, channel) = (context.device, context.channels.copy_channel());
@@ -130,28 +130,6 @@ fn contents(address: u64, length: u64, byte: Option<u8>) -> Result<u8> {
     // Other threads go on while this one waits for the card.
     drop(state);
     access(channel, place, byte).map(|found| managed.unwrap_or(found))
-}
-
-/// `CUDA_ARRAY3D_DESCRIPTOR`
-#[repr(C)]
-struct Shape {
-    extent: [u64; 3],
-    format: u32,
-    channels: u32,
-    flags: u32,
-}
-
-fn array(shape: Option<&Shape>, levels: u32) -> Result<u64> {
-    let shape = shape.filter(|shape| shape.extent[0] > 0).ok_or(error::INVALID_VALUE)?;
-    let channel_bytes = match shape.format {
-        0x01 | 0x08 => 1,
-        0x02 | 0x09 | 0x10 => 2,
-        0x03 | 0x0a | 0x20 => 4,
-        _ => return Err(error::INVALID_VALUE),
-    };
-    let element = channel_bytes * u64::from(shape.channels);
-    let level = |level: u32| shape.extent.iter().map(|side| (side >> level).max(1)).fold(element, u64::saturating_mul);
-    allocate(&mut *state()?, (0..levels.clamp(1, 32)).map(level).fold(0, u64::saturating_add))
 }
 
 c_api! {
@@ -180,14 +158,6 @@ c_api! {
         let memory = Physical::pinned(state.contexts.current()?.device, size)?;
         let backing = Backing::Pinned { _memory: memory, _range: HostRange::new(size)? };
         put(address, state.blocks.add(Block { size, context: current_handle(), backing })?)
-    }
-
-    fn cuArray3DCreate_v2(handle: Out<u64>, shape: Option<&Shape>) {
-        put(handle, array(shape, 1)?)
-    }
-
-    fn cuMipmappedArrayCreate(handle: Out<u64>, shape: Option<&Shape>, levels: u32) {
-        put(handle, array(shape, levels)?)
     }
 
     fn cuMemFree_v2 | cuMemFreeHost | cuMemFreeAsync | cuArrayDestroy | cuMipmappedArrayDestroy | cuIpcCloseMemHandle (

@@ -48,6 +48,8 @@ pub mod class {
     pub const PINNED_MEMORY: u32 = 0x71;
     pub const DEVICE: u32 = 0x80;
     pub const SUBDEVICE: u32 = 0x2080;
+    /// `NV50_THIRD_PARTY_P2P`
+    pub const ADDRESS_NOTES: u32 = 0x503c;
     pub const ADDRESS_SPACE: u32 = 0x90f1;
     pub const CHANNEL_GROUP: u32 = 0xa06c;
     pub const TURING_USERMODE: u32 = 0xc461;
@@ -66,6 +68,8 @@ pub mod command {
     pub const DISABLE_CHANNELS: u32 = 0x2080_110b;
     pub const MEMORY_INFO_V2: u32 = 0x2080_1303;
     pub const UTILIZATION_SAMPLES: u32 = 0x2080_2096;
+    pub const NOTE_ADDRESS: u32 = 0x503c_0104;
+    pub const FORGET_ADDRESS: u32 = 0x503c_0105;
     pub const SCHEDULE_GROUP: u32 = 0xa06c_0101;
     pub const SET_TIME_SLICE: u32 = 0xa06c_0103;
     pub const CHANNEL_STATE: u32 = 0xb06f_010f;
@@ -221,8 +225,10 @@ layouts! {
     }
     /// `NVA06C_CTRL_TIMESLICE_PARAMS`
     TimeSlice = 8 { microseconds: u64 }
-    /// `NVB06F_CTRL_GET_CHANNEL_HW_STATE_PARAMS`, and a handle for `JOIN_SERVER`
+    /// `NVB06F_CTRL_GET_CHANNEL_HW_STATE_PARAMS`, and whatever else is one handle, token or descriptor
     Word = 4 { value: u32 }
+    /// `NV503C_CTRL_REGISTER_VIDMEM_PARAMS`
+    AddressNote = 32 { memory: Handle, address: u64, size: u64, offset: u64 }
     /// `NVOS57_PARAMETERS`
     Share = 24 { client: Handle, object: Handle, policy: [u32; 3], status: Status }
     /// `NVA06C_CTRL_GPFIFO_SCHEDULE_PARAMS`

@@ -80,6 +80,9 @@ impl Objects {
             self.channel_mut(client, handle)?.set_closed(closed);
         }
         groups.into_iter().for_each(|(client, group)| self.channels_changed(client, group));
+        if !closed {
+            listed().for_each(|(client, handle)| self.run_copies_of(card, client, handle));
+        }
         Ok(())
     }
 
@@ -91,7 +94,7 @@ impl Objects {
         let (channel, card) = (self.get(client, handle)?, self.card_of(client, handle)?);
         let own =
             |queue: &Queue| (queue.process, queue.client, queue.group) == (self.slot.ticket(), client, channel.parent);
-        let has_work = |it: &Channel| it.waiting > 0 || self.machine.schedule(&card).queues.iter().any(own);
+        let has_work = |it: &Channel| it.has_waiting_copies() || self.machine.schedule(&card).queues.iter().any(own);
         let tells = matches!(&channel.kind, Kind::Channel(it) if it.closed && has_work(it));
         Ok(if tells && !self.machine.has(quirk::STATE_BLANK) { STATE_PENDING } else { 0 })
     }

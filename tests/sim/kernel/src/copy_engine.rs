@@ -76,14 +76,14 @@ fn watch_doorbells() {
         };
         pause = if was_stirred || !cards.is_empty() { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
         for card in cards {
-            machine.hold().pass(Step::Copy);
-            kernel.objects().run_copies(&machine.cards()[card]);
+            kernel.enter(Some(Step::Copy)).run_copies(&machine.cards()[card]);
         }
     }
 }
 
 impl Objects {
     pub fn work_token(&mut self, client: Handle, handle: Handle) -> Result<u32, Status> {
+        self.channel_mut(client, handle)?.is_fed = true;
         let CopyEngine { channels, thread, .. } = &mut self.copy_engine;
         if thread.is_none() {
             let start = || thread::Builder::new().name("sim-copy-engine".into()).spawn(watch_doorbells);
@@ -97,16 +97,22 @@ impl Objects {
     /// One ring may hide another, so it stands for all of the card's channels.
     fn run_copies(&mut self, card: &Card) {
         for (client, handle) in self.copy_engine.channels.clone() {
-            if self.card_of(client, handle).is_ok_and(|its| its.index == card.index)
-                && let Err(what) = self.run_channel(card, client, handle)
-            {
-                self.report_fault(&what);
+            if self.card_of(client, handle).is_ok_and(|its| its.index == card.index) {
+                self.run_copies_of(card, client, handle);
             }
         }
     }
 
+    pub fn run_copies_of(&mut self, card: &Card, client: Handle, handle: Handle) {
+        if let Err(what) = self.run_channel(card, client, handle) {
+            self.report_fault(&what);
+        }
+    }
+
     fn run_channel(&mut self, card: &Card, client: Handle, handle: Handle) -> Result<(), Fault> {
-        let Ok(channel) = self.channel_mut(client, handle) else { return Ok(()) };
+        let Some(channel) = self.channel_mut(client, handle).ok().filter(|it| it.is_fed && !it.closed) else {
+            return Ok(());
+        };
         let entries = channel.take_entries().ok_or("a channel has no USERD, or its put counter is past its ring")?;
         if entries.is_empty() {
             return Ok(());
@@ -116,10 +122,10 @@ impl Objects {
         entries.into_iter().try_for_each(|entry| run.entry(entry))
     }
 
-    /// The class of the channel's copy object, if the channel is registered, open, and in a group that is scheduled.
+    /// The class of the channel's copy object, if the channel is registered, and in a group that is scheduled.
     fn copy_class(&self, client: Handle, handle: Handle) -> Option<u32> {
         let object = self.get(client, handle).ok()?;
-        let is_ready = matches!(&object.kind, Kind::Channel(channel) if channel.is_registered && !channel.closed)
+        let is_ready = matches!(&object.kind, Kind::Channel(channel) if channel.is_registered)
             && matches!(self.get(client, object.parent).ok()?.kind, Kind::CopyGroup { scheduled: true });
         let class = |child: &Handle| match self.get(client, *child).ok()?.kind {
             Kind::CopyObject { class } => Some(class),

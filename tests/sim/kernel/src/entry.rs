@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::abi::*;
+use crate::account::Ticket;
 use crate::machine::{Card, Machine, quirk};
 use crate::objects::{Kind, Objects, Place};
 use crate::steps::Step;
@@ -15,6 +16,7 @@ const CARD_DEVICE: u64 = libc::makedev(1, 3);
 
 pub(crate) struct Kernel {
     objects: Mutex<Objects>,
+    ticket: Ticket,
     control_device: u64,
     uvm_device: Option<u64>,
 }
@@ -30,8 +32,9 @@ impl Kernel {
         let start = || {
             let machine = machine()?;
             let device = |name| sys::device_number(machine.open_device(name).ok()?.as_raw_fd());
-            let objects = Mutex::new(Objects::new(machine, machine.join().ok()?));
-            Some(Self { objects, control_device: device("nvidiactl")?, uvm_device: device("nvidia-uvm") })
+            let slot = machine.join().ok()?;
+            let (objects, ticket) = (Mutex::new(Objects::new(machine, slot)), slot.ticket());
+            Some(Self { objects, ticket, control_device: device("nvidiactl")?, uvm_device: device("nvidia-uvm") })
         };
         KERNEL.cell().get_or_init(start).as_ref()
     }
@@ -40,9 +43,10 @@ impl Kernel {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn enter(&self, step: Option<Step>) -> MutexGuard<'_, Objects> {
+    /// For a request that may be a step of a swap.
+    pub fn enter(&self, step: Option<Step>) -> MutexGuard<'_, Objects> {
         if let Some((step, machine)) = step.zip(machine()) {
-            machine.hold().pass(step);
+            machine.hold().pass(step, self.ticket);
             self.objects().copy_engine.stir();
         }
         self.objects()
@@ -260,6 +264,8 @@ fn control(objects: &mut Objects, request: &Control) -> Result<(), Status> {
         (command::CHANNEL_STATE, Kind::Channel(_)) => {
             params.get::<Word>()?.value = objects.channel_state(client, object)?
         }
+        (command::NOTE_ADDRESS, _) => objects.note_address(client, params.get::<AddressNote>()?.memory, true)?,
+        (command::FORGET_ADDRESS, _) => objects.note_address(client, params.get::<Word>()?.value, false)?,
         (touch::JOIN_SERVER, _) => {
             let place = objects.place(client, object, params.get::<Word>()?.value)?;
             objects.add_compute_group(place)?;

@@ -15,7 +15,9 @@ pub(crate) struct Channel {
     /// With UVM.
     pub is_registered: bool,
     /// Reads and writes that wait for the channel to open.
-    pub waiting: u32,
+    waiting: u32,
+    /// Its work comes by entries in its ring, which that of the simulated libcuda does not.
+    pub is_fed: bool,
     ring: u64,
     entries: u32,
     /// The next entry that the card will take.
@@ -42,10 +44,14 @@ impl Channel {
     }
 
     pub fn set_closed(&mut self, closed: bool) {
-        if closed && !self.closed {
+        if closed && !self.closed && !self.is_fed {
             self.get = self.put().map_or(0, |put| put.load(SeqCst));
         }
         self.closed = closed;
+    }
+
+    pub fn has_waiting_copies(&self) -> bool {
+        self.waiting > 0 || (self.is_fed && self.put().is_some_and(|put| put.load(SeqCst) != self.get))
     }
 
     /// The addresses of the entries that were put since the last call.
@@ -64,8 +70,17 @@ impl Objects {
         if !entries.is_power_of_two() || userd_offset >= userd.bytes {
             return Err(status::INVALID_ARGUMENT);
         }
-        let channel =
-            Channel { closed: false, is_registered: false, waiting: 0, ring, entries, get: 0, userd, userd_offset };
+        let channel = Channel {
+            closed: false,
+            is_registered: false,
+            waiting: 0,
+            is_fed: false,
+            ring,
+            entries,
+            get: 0,
+            userd,
+            userd_offset,
+        };
         channel.put().inspect(|put| put.store(0, SeqCst));
         let handle = self.add(place, Kind::Channel(channel));
         self.channels_changed(place.client, place.parent);

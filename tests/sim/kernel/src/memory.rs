@@ -1,6 +1,7 @@
 //! Video memory objects: allocating, sharing and freeing them.
 #![forbid(unsafe_code)]
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -22,6 +23,8 @@ pub(crate) struct Memory {
     /// Set once other references can reach it. Its contents are then one byte in the shared table.
     hold: OnceLock<Hold>,
     contents: Mutex<Contents>,
+    /// Whether other devices' drivers could find it by its address.
+    is_noted: AtomicBool,
     /// What the CPU sees of it, once it is mapped.
     pub window: OnceLock<Window>,
 }
@@ -76,7 +79,8 @@ impl Objects {
         let contents = Mutex::new(Contents::new(self.next_page_name, bytes));
         self.next_page_name += bytes.div_ceil(PAGE);
         let (machine, usage) = (self.machine, self.usage(&card));
-        let memory = Memory { machine, usage, card, bytes, hold, contents, window: OnceLock::new() };
+        let memory =
+            Memory { machine, usage, card, bytes, hold, contents, is_noted: false.into(), window: OnceLock::new() };
         self.add(place, Kind::Memory(Arc::new(memory)))
     }
 
@@ -85,6 +89,14 @@ impl Objects {
             Kind::Memory(memory) => Ok(memory),
             _ => Err(status::NOT_SUPPORTED),
         }
+    }
+
+    /// libcuda only forgets what it has noted, so a block that was made again must have been noted again.
+    pub fn note_address(&self, client: Handle, handle: Handle, is_noted: bool) -> Result<(), Status> {
+        if self.memory(client, handle)?.is_noted.swap(is_noted, SeqCst) == is_noted {
+            self.report_fault(&format!("the address of block {handle:#x} was noted twice, or its note was lost"));
+        }
+        Ok(())
     }
 
     /// Moves memory to where other references can reach it.

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use gpuslice_sim_kernel::account::Ticket;
 use gpuslice_sim_kernel::machine::Machine;
+use gpuslice_sim_kernel::pids::View;
 use gpuslice_sim_kernel::steps::Step;
 
 /// Makes simulated GPU machines for gpuslice's tests, and prints their account
@@ -26,6 +28,9 @@ enum Command {
         /// pin, close, copy, unmap, free, alloc, map or open
         #[arg(value_parser = parse_step)]
         step: Step,
+        /// Hold only this process, by its PID here
+        #[arg(long)]
+        pid: Option<u32>,
         /// Let the step pass so many times first
         #[arg(long, default_value_t = 0)]
         after: u32,
@@ -43,12 +48,22 @@ fn open(dir: &Path) -> Result<Machine> {
     Machine::open(dir).with_context(|| format!("no simulated machine in {}", dir.display()))
 }
 
+fn ticket_of(machine: &Machine, pid: u32) -> Result<Ticket> {
+    let mut view = View::of_caller();
+    machine.reap();
+    let slot = machine.processes().find(|slot| view.pid(slot) == Some(pid));
+    Ok(slot.with_context(|| format!("process {pid} does not use this machine's driver"))?.ticket())
+}
+
 fn main() -> Result<()> {
     match Command::parse() {
         Command::New(options) => new::make(&options)?,
         Command::Account { dir } => println!("{:#}", account::report(&open(&dir)?)),
         Command::FailOpens { dir, count } => open(&dir)?.opens_to_fail().store(count, SeqCst),
-        Command::Hold { dir, step, after } => open(&dir)?.hold().arm(step, after),
+        Command::Hold { dir, step, pid, after } => {
+            let machine = open(&dir)?;
+            machine.hold().arm(step, pid.map(|pid| ticket_of(&machine, pid)).transpose()?, after);
+        }
         Command::Release { dir } => open(&dir)?.hold().release(),
     }
     Ok(())
