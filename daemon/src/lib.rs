@@ -1,5 +1,6 @@
-//! `gpuslice serve`: the guard and the metrics.
+//! `gpuslice serve`: the guard, the arbiter and the metrics.
 
+mod arbiter;
 mod connections;
 pub mod guard;
 mod health;

@@ -1,4 +1,4 @@
-//! The guard, the reading of ledgers, HTTP and a scrape each have a thread, so none holds up another.
+//! The guard, the arbiter, the reading of ledgers, HTTP and a scrape each have a thread, so none holds up another.
 
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,7 +15,7 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::connections::Server;
 use crate::health::{ErrorLog, Health};
 use crate::shared::{Daemon, lock};
-use crate::{sweep, watch};
+use crate::{arbiter, sweep, watch};
 
 /// When the guard has hung for this many seconds, the daemon ends, so that whatever runs it starts another.
 const HUNG_SECONDS_TO_END: u32 = 120;
@@ -24,6 +24,7 @@ const HUNG_SECONDS_TO_END: u32 = 120;
 pub fn run(
     config: Config,
     address: Option<SocketAddr>,
+    has_arbiter: bool,
     each_second: impl Fn() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (end, ending) = mpsc::channel();
@@ -35,6 +36,8 @@ pub fn run(
         look: Mutex::new(Health::new("the guard")),
         findings: Mutex::default(),
         sweep: Mutex::new(Health::new("the reader of the ledgers")),
+        arbiter: Mutex::new(Health::new("the arbiter")),
+        roles: Mutex::default(),
         scraping: Arc::default(),
     });
     if let Some(address) = address {
@@ -52,6 +55,11 @@ pub fn run(
     }
     daemon.start("watch", &end, |daemon| watch::run(daemon))?;
     daemon.start("sweep", &end, |daemon| sweep::run(daemon))?;
+    if has_arbiter {
+        daemon.start("arbiter", &end, arbiter::run)?;
+    } else {
+        lock(&daemon.arbiter).ended(Ok(()));
+    }
 
     // Seconds are counted, and not read off the clock, which also runs while this process is stopped.
     let (mut hung_seconds, mut errors) = (0, ErrorLog::default());

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::bail;
 use gpuslice_host::config::{Config, GuardAction};
+use gpuslice_host::daemon::roles::{Role, Roles};
 use gpuslice_host::snapshot::Driver;
 use gpuslice_host::store::Store;
 use gpuslice_model::Result;
@@ -21,14 +22,32 @@ pub struct Daemon {
     pub look: Mutex<Health>,
     pub findings: Mutex<Findings>,
     pub sweep: Mutex<Health>,
+    pub arbiter: Mutex<Health>,
+    /// One for all threads, since closing any descriptor of the file would end every role.
+    pub roles: Mutex<Option<Roles>>,
     /// Scrapes take turns, so that many at once take no more memory than one.
     pub scraping: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Daemon {
     pub fn health(&self) -> Result<()> {
-        let (look, sweep) = (lock(&self.look), lock(&self.sweep));
-        look.check_progress().and(sweep.check_progress()).and(look.last_outcome()).and(sweep.last_outcome())
+        let threads = [&self.look, &self.sweep, &self.arbiter].map(lock);
+        threads.iter().try_for_each(|thread| thread.check_progress())?;
+        threads.iter().try_for_each(|thread| thread.last_outcome())
+    }
+
+    /// Whether this daemon is the one that acts in `role`. A detached one gives way to an operator's, whose flags and
+    /// metrics count, and which says so by taking `claim`.
+    pub fn take_role(&self, role: Role, claim: Role) -> Result<bool> {
+        let (paths, mut roles) = (self.config.paths(), lock(&self.roles));
+        roles.take_if(|roles| !roles.is_current());
+        let roles = match &mut *roles {
+            Some(roles) => roles,
+            roles if paths.state_dir.exists() => roles.insert(Roles::open(paths)?),
+            _ => return Ok(false),
+        };
+        let is_first = if self.is_detached { roles.holder(claim)?.is_none() } else { roles.take(claim)? };
+        if is_first { roles.take(role) } else { roles.leave(role).map(|()| false) }
     }
 
     pub fn metrics(&self) -> anyhow::Result<String> {

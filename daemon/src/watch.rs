@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use gpuslice_host::config::{GuardAction, Paths};
-use gpuslice_host::daemon::roles::{Role, Roles};
+use gpuslice_host::config::GuardAction;
+use gpuslice_host::daemon::roles::Role;
 use gpuslice_host::snapshot::Driver;
 use gpuslice_host::store::Store;
 use gpuslice_model::Result;
@@ -28,14 +28,14 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         return if daemon.is_detached { usable } else { Ok(()) };
     }
 
-    let (mut guard, mut roles, mut acts) = (Guard::new(Store::new(&config.state_dir), config.guard), None, false);
+    let (mut guard, mut acts) = (Guard::new(Store::new(&config.state_dir), config.guard), false);
     loop {
         waits_for(NVML);
         let readings = guard.read(nvml, &cache.inventory.cards);
         waits_for(STATE);
         let judged = guard.judge(readings, acts);
         // Slices start once the role is taken, so that comes after a look: they are watched from their first byte.
-        let has_role = take_role(config.paths(), &mut roles, daemon.is_detached);
+        let has_role = daemon.take_role(Role::Guard, Role::Operator);
         let acted = std::mem::replace(&mut acts, has_role == Ok(true));
         if acts && !acted {
             guard.start_afresh();
@@ -46,16 +46,4 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         lock(&daemon.look).ended(outcome);
         thread::sleep(guard.pause());
     }
-}
-
-/// Whether this guard is the one that acts. A detached one gives way to an operator's, whose flags and metrics count.
-fn take_role(paths: Paths, roles: &mut Option<Roles>, is_detached: bool) -> Result<bool> {
-    roles.take_if(|roles| !roles.is_current());
-    let roles = match roles {
-        Some(roles) => roles,
-        None if paths.state_dir.exists() => roles.insert(Roles::open(paths)?),
-        None => return Ok(false),
-    };
-    let is_first = if is_detached { roles.holder(Role::Operator)?.is_none() } else { roles.take(Role::Operator)? };
-    if is_first { roles.take(Role::Guard) } else { roles.leave(Role::Guard).map(|()| false) }
 }

@@ -194,7 +194,7 @@ fn act(
         memory_limit_bytes: Some(limit),
         memory_used_bytes: Some(used),
         host_pid: culprit,
-        refusals: None,
+        ..Figures::default()
     };
     Event::of(slice, kind, &message).with(figures).record(store.root);
     culprit.filter(|_| kind == Kind::Killed)

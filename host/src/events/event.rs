@@ -27,6 +27,12 @@ pub enum Kind {
     OverLimit,
     Killed,
     Released,
+    #[strum(to_string = "swapped out")]
+    SwappedOut,
+    #[strum(to_string = "swapped in")]
+    SwappedIn,
+    /// A slice has waited long for room on a card.
+    Waiting,
 }
 
 /// One line of the store, and of `gpuslice events --json`.
@@ -46,7 +52,7 @@ pub struct Event {
     pub figures: Figures,
 }
 
-/// The figures in the message, for programs. Only the limiter's refusals and the guard have any.
+/// The figures in the message, for programs. Only the limiter's refusals, the guard and the arbiter have any.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Figures {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,6 +65,14 @@ pub struct Figures {
     pub refusals: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_pid: Option<HostPid>,
+    /// What has left the card or come back, or the room that is waited for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wake_microseconds: Option<u64>,
+    /// How many of the slice's swaps and waits since its last such event had none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_out: Option<u64>,
 }
 
 impl Event {

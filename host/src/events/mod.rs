@@ -1,4 +1,4 @@
-//! What happened to slices: placed, refused, out of memory, changed, over the limit, killed, released.
+//! What happened to slices: placed, refused, out of memory, changed, over the limit, killed, swapped, waiting, released.
 
 #![forbid(unsafe_code)]
 

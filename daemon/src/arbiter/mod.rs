@@ -1,0 +1,58 @@
+//! The arbiter's thread. The model decides; this module hears the tenants, and carries decisions out.
+//!
+//! Whatever can be slow has another thread: NVML in `gauge`, swap space in `space`, the journal in `events`.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod events;
+mod gauge;
+mod host_memory;
+mod inbox;
+mod records;
+mod session;
+mod space;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use gpuslice_host::clock;
+use gpuslice_host::daemon::roles::Role;
+use gpuslice_model::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use session::Session;
+
+use crate::health::{ErrorLog, STATE};
+use crate::shared::{Daemon, lock};
+
+/// How often it is checked who should have the role.
+const CHECK_EVERY: Duration = Duration::from_millis(250);
+
+/// Arbitrates whenever this daemon has the role. It goes on from the files alone, also after an error of its own.
+pub fn run(daemon: &Arc<Daemon>) -> Result<()> {
+    // Each tenant takes three descriptors.
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+    let (mut session, mut errors) = (None::<Session>, ErrorLog::default());
+    loop {
+        let work = |last: Option<Session>| {
+            lock(&daemon.arbiter).waits_for(STATE);
+            if !daemon.take_role(Role::Arbiter, Role::OperatorsArbiter)? {
+                return Ok(None);
+            }
+            let mut session = last.filter(Session::is_current).map_or_else(|| Session::open(daemon), Ok)?;
+            session.work_until(clock::now() + CHECK_EVERY)?;
+            Ok(Some(session))
+        };
+        let outcome = work(session.take()).and_then(|going_on| {
+            session = going_on;
+            session.as_ref().map_or(Ok(()), Session::health)
+        });
+        errors.note(&outcome);
+        lock(&daemon.arbiter).ended(outcome);
+        if session.is_none() {
+            thread::sleep(CHECK_EVERY);
+        }
+    }
+}
