@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compares each number and offset that the limiter relies on with the headers of NVIDIA's open-gpu-kernel-modules.
 
-In lib-inject/src/driver/abi.rs, each constant stands under the C expression that gives it. This compiles those with
-`cc` against each release and lists what differs. It only reads the checkout. With no release named, it checks the
+In abi.rs and swap_abi.rs of lib-inject/src/driver/, each constant stands under the C expression that gives it. This
+compiles those with `cc` against each release and lists what differs. It only reads the checkout. With no release named, it checks the
 first and the last tag of each branch from 535.
 
 Headers do not show behaviour, so for a new release also read these places, under src/nvidia/. The limiter assumes that:
@@ -14,7 +14,8 @@ Headers do not show behaviour, so for a new release also read these places, unde
 - video memory hangs under a device or a subdevice, and a channel group under a device: src/kernel/rmapi/resource_list.h;
 - a class whose low byte is 0x6f is a channel: generated/g_allclasses.h;
 - an export replaces what lay at its places, and a handle of zero empties one; an import skips empty places, fills in
-  handles of zero, and is undone if it fails: cliresCtrlCmdOsUnix* in arch/nvalloc/unix/src/os.c.
+  handles of zero, and is undone if it fails: cliresCtrlCmdOsUnix* in arch/nvalloc/unix/src/os.c;
+- for swapping, no class but those in `Alloc::may_use` takes another object's memory: src/kernel/rmapi/resource_list.h.
 """
 
 import argparse
@@ -22,10 +23,12 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-ABI = Path(__file__).parents[1] / "lib-inject/src/driver/abi.rs"
+DRIVER = Path(__file__).parents[1] / "lib-inject/src/driver"
+OLDEST_FOR_SWAP = (550, 54)
+FIRST_OF_SECOND_UVM_LAYOUT = (590,)
 OLDEST_BRANCH = 535
 FOLDERS = [
     "src/common/sdk/nvidia/inc",
@@ -41,7 +44,18 @@ HEADERS = [
     "nv_escape.h",
     "nv-ioctl-numbers.h",
     "nv-ioctl.h",
+    "nvmisc.h",
+    "nv-unix-nvos-params-wrappers.h",
+    "class/cl0002.h",
     "class/cl0040.h",
+    "class/cl0071.h",
+    "class/cl00da.h",
+    "class/cl00f8.h",
+    "class/cla06fsubch.h",
+    "class/clb0b5sw.h",
+    "class/clc361.h",
+    "class/clc561.h",
+    "class/clc6b5.h",
     "class/cl0080.h",
     "class/cl2080.h",
     "class/cla06c.h",
@@ -52,7 +66,10 @@ HEADERS = [
     "ctrl/ctrl2080/ctrl2080fifo.h",
     "ctrl/ctrl2080/ctrl2080gpu.h",
     "ctrl/ctrl2080/ctrl2080perf.h",
+    "ctrl/ctrl503c.h",
     "ctrl/ctrla06c.h",
+    "ctrl/ctrla06f.h",
+    "ctrl/ctrlc36f.h",
     "ctrl/ctrlb06f.h",
     "uvm_linux_ioctl.h",
 ]
@@ -75,7 +92,8 @@ class Constant:
         return re.sub(r"^(\w+)\.([\w.]+)$", r"offsetof(\1, \2)", self.expression)
 
 
-def read_constants(source: str) -> list[Constant]:
+def read_constants(path: Path) -> list[Constant]:
+    source = path.read_text()
     constants = []
     module = ""
     for found in CONSTANT.finditer(source):
@@ -83,12 +101,12 @@ def read_constants(source: str) -> list[Constant]:
         if not name:
             module = f"{opened}::" if opened else ""
         elif not expression:
-            sys.exit(f"{ABI}: {module}{name} has no C expression; write one in backquotes on the line above it")
+            sys.exit(f"{path}: {module}{name} has no C expression; write one in backquotes on the line above it")
         else:
             values = tuple(int(number, 0) for number in value.strip("[]").split(","))
             constants.append(Constant(module + name, expression, values, mark == "any ", mark == "if present "))
     if len(constants) != source.count("pub const "):
-        sys.exit(f"{ABI}: only {len(constants)} of its constants can be read; write each on one line")
+        sys.exit(f"{path}: only {len(constants)} of its constants can be read; write each on one line")
     return constants
 
 
@@ -126,7 +144,7 @@ def evaluate(constants: list[Constant], tree: Path) -> dict[Constant, int]:
 
 def differences(constants: list[Constant], found: dict[Constant, int]) -> list[str]:
     by_layout = [constant for constant in constants if constant.by_layout]
-    layouts = range(len(by_layout[0].values))
+    layouts = range(len(by_layout[0].values) if by_layout else 1)
     layout = max(layouts, key=lambda layout: sum(found.get(each) == each.values[layout] for each in by_layout))
     lines = []
     for constant in constants:
@@ -135,6 +153,13 @@ def differences(constants: list[Constant], found: dict[Constant, int]) -> list[s
             says = "does not compile" if theirs is None else f"is {theirs} ({theirs:#x})"
             lines.append(f"{constant.name} is {ours} ({ours:#x}), but {constant.expression} {says}")
     return lines
+
+
+def for_swap(constants: list[Constant], ref: str) -> list[Constant]:
+    """Those that the release must match, each list cut to its branch's value. A ref that is no release counts as new."""
+    release = tuple(map(int, re.findall(r"\d+", ref))) if re.fullmatch(r"[\d.]+", ref) else FIRST_OF_SECOND_UVM_LAYOUT
+    index = -1 if release >= FIRST_OF_SECOND_UVM_LAYOUT else 0
+    return [replace(each, values=(each.values[index],)) for each in constants if release >= OLDEST_FOR_SWAP]
 
 
 def check(constants: list[Constant], checkout: Path, ref: str) -> list[str]:
@@ -149,12 +174,13 @@ def main() -> int:
     parser.add_argument("checkout", type=Path, help="a git clone of open-gpu-kernel-modules")
     parser.add_argument("refs", nargs="*", help=f"default: the first and last tag of each branch from {OLDEST_BRANCH}")
     args = parser.parse_args()
-    constants = read_constants(ABI.read_text())
+    always, swap = read_constants(DRIVER / "abi.rs"), read_constants(DRIVER / "swap_abi.rs")
     refs = args.refs or ends_of_branches(args.checkout)
     if not refs:
         sys.exit(f"{args.checkout} has no release tags; run git fetch --tags there, or name the refs")
     failed = False
     for ref in refs:
+        constants = always + for_swap(swap, ref)
         lines = check(constants, args.checkout, ref)
         print(f"{ref}: {len(constants) - len(lines)} of {len(constants)} agree", *lines, sep="\n  ", flush=True)
         failed |= bool(lines)

@@ -1,8 +1,8 @@
 //! The limiter, preloaded into every process of a container.
 //!
 //! It stands where libcuda meets the kernel, and wraps no CUDA call: `driver` reads the requests, `memory` charges
-//! them to the slice's `account`, and `gate` shares out the card's time. `docs/internals/driver.md` has the facts
-//! behind it.
+//! them to the slice's `account`, `gate` shares out the card's time, and `swap` moves a borrower off the card and
+//! back. `docs/internals/driver.md` has the facts behind it.
 //!
 //! As an rlib, this is plain logic for tests. With the feature `preload` it also exports `ioctl`, `mmap`, `munmap`,
 //! `dlopen` and `mount`, and brings its own heap; `hook/build.rs` builds it so.
@@ -30,6 +30,7 @@ mod memory;
 #[allow(unsafe_code)]
 mod preload;
 mod region;
+mod swap;
 #[allow(unsafe_code)]
 mod sys;
 

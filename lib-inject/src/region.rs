@@ -14,11 +14,11 @@ use syscalls::Errno;
 use crate::log::{self, Throttle};
 use crate::sys::{self, File, Futex, Mutex};
 
-type Mapped = &'static [AtomicU64];
+pub type Mapped = &'static [AtomicU64];
 
 pub struct Region {
     pub ledger: Ledger<Mapped>,
-    pub ledger_path: String,
+    pub folder: String,
     policy_words: Mapped,
     /// The policy as last read, with its sequence number.
     policy: Mutex<(u64, Arc<Policy>)>,
@@ -33,6 +33,8 @@ pub enum OpenError {
     File(String, Errno),
     Policy(String, policy_file::Error),
     Ledger(String),
+    /// The loan or the swap file.
+    Damaged(String),
 }
 
 impl fmt::Display for OpenError {
@@ -54,6 +56,7 @@ impl fmt::Display for OpenError {
             Self::File(path, errno) => write!(f, "cannot open {path}: {}; {RESTART}", text(errno)),
             Self::Policy(path, error) => write!(f, "{path}: {error}; {RESTART}"),
             Self::Ledger(path) => write!(f, "{path}: the ledger is damaged; {RESTART}"),
+            Self::Damaged(path) => write!(f, "{path} is damaged; {RESTART}"),
         }
     }
 }
@@ -64,10 +67,6 @@ impl Region {
         if sys::pid() == 0 {
             return Err(OpenError::Syscall("getpid", Errno::EPERM));
         }
-        let map = |path: &str, flags, size| {
-            let words = File::open(path, flags).and_then(|file| file.map(size, flags == O_RDWR));
-            words.map_err(|errno| OpenError::File(path.into(), errno))
-        };
         let policy_path = format!("{folder}/{POLICY_FILE}");
         let policy_words = map(&policy_path, O_RDONLY, policy_file::SIZE)?;
         let (sequence, policy) =
@@ -78,7 +77,7 @@ impl Region {
         };
         describe(&policy);
         let policy = Mutex::new((sequence, Arc::new(policy)));
-        Ok(Self { ledger, ledger_path, policy_words, policy, errors: Throttle::default() })
+        Ok(Self { ledger, folder: folder.into(), policy_words, policy, errors: Throttle::default() })
     }
 
     /// The policy in force. If the host publishes one that cannot be read, the last good one stays.
@@ -116,6 +115,11 @@ impl Region {
     pub fn error(&self, message: fmt::Arguments) {
         self.errors.write(&self.policy(), LogLevel::Error, message);
     }
+}
+
+pub fn map(path: &str, flags: u32, size: usize) -> Result<Mapped, OpenError> {
+    let words = File::open(path, flags).and_then(|file| file.map(size, flags == O_RDWR));
+    words.map_err(|errno| OpenError::File(path.into(), errno))
 }
 
 fn describe(policy: &Policy) {

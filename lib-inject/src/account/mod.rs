@@ -1,25 +1,31 @@
 //! This process's standing in the ledger: its slot, its charges and the shared blocks that it holds.
 
+mod borrowing;
 mod exports;
+mod lent;
 mod liveness;
 mod locks;
 mod shared_blocks;
+mod waiter;
 
-use core::mem::ManuallyDrop;
+use alloc::format;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use gpuslice_region::LogLevel;
 use gpuslice_region::ledger::{Charge, FEW_SLOTS, MAX_SLOTS, SlotId};
-use linux_raw_sys::general::O_RDWR;
+use gpuslice_region::{LEDGER_FILE, LogLevel};
+
 use syscalls::Errno;
 
 use crate::log::{Size, Throttle};
 use crate::region::Region;
 use crate::sys::libc::Task;
-use crate::sys::{self, Fd, File, Lock, Mutex};
+use crate::sys::{self, KeptFile, Lock, Mutex};
+pub use borrowing::{Borrowing, Claim};
+pub use lent::{Need, Stop};
 use liveness::LivenessCheck;
 use locks::Locks;
+pub use waiter::Waiter;
 
 /// The request is refused, and the log has been told why.
 #[derive(Debug)]
@@ -30,6 +36,8 @@ pub struct Account {
     /// The inode of this process's PID namespace, or zero.
     pub pid_namespace: u64,
     locks: Mutex<Locks>,
+    /// Opened when a policy first has this process ask the arbiter.
+    borrowing: Mutex<Option<&'static Borrowing>>,
     wants_robust_futex: AtomicBool,
     refusals: Throttle,
 }
@@ -37,12 +45,14 @@ pub struct Account {
 impl Account {
     pub fn new(region: Region) -> Self {
         let pid_namespace = sys::identity_of(c"/proc/self/ns/pid").map_or(0, |namespace| namespace.inode);
-        let (locks, wants_robust_futex, refusals) = Default::default();
-        Self { region, pid_namespace, locks, wants_robust_futex, refusals }
+        let ledger = KeptFile::new(format!("{}/{LEDGER_FILE}", region.folder));
+        let locks = Mutex::new(Locks { ledger, ..Locks::default() });
+        let (borrowing, wants_robust_futex, refusals) = Default::default();
+        Self { region, pid_namespace, locks, borrowing, wants_robust_futex, refusals }
     }
 
-    /// Takes room for an allocation, if the slice has it.
-    pub fn charge(&self, charge: Charge) -> Result<(), Refused> {
+    /// Charges an allocation if the slice's limit allows, whatever its loan.
+    pub fn charge_within_limit(&self, charge: Charge) -> Result<(), Refused> {
         let (index, size) = (self.region.gpu(charge.gpu).nvml_index, Size(charge.bytes));
         let (outcome, limit) = loop {
             let limit = self.limit(charge.gpu);
@@ -107,7 +117,7 @@ impl Account {
     }
 
     fn liveness<'a>(&'a self, locks: &'a mut Locks) -> LivenessCheck<'a> {
-        LivenessCheck::new(&self.region, self.ledger_fd(locks), locks)
+        LivenessCheck::new(&self.region, locks.ledger.fd(), locks)
     }
 
     fn limit(&self, gpu: usize) -> u64 {
@@ -118,7 +128,7 @@ impl Account {
         if let Some(slot) = locks.slot {
             return Ok(slot);
         }
-        let ledger = self.ledger_fd(locks).map_err(|errno| self.cannot("open the ledger", errno))?;
+        let ledger = locks.ledger.fd().map_err(|errno| self.cannot("open the ledger", errno))?;
         for slot in self.region.ledger.slots_to_try(sys::random()) {
             match ledger.lock(Lock::Exclusive, slot.lock_offset(), 1) {
                 Ok(()) => {
@@ -134,25 +144,6 @@ impl Account {
         Err(Refused)
     }
 
-    /// The description that holds this process's locks.
-    ///
-    /// A mapping keeps it while the process lives, even if the program closes every descriptor. The descriptor stays
-    /// open too, for a forked child: the card keeps a dead parent's memory for as long as a child has the driver's
-    /// descriptors, and the child loses this one at the same moment as those. If the program closes it, the
-    /// shared blocks that were locked through it stay charged until the process ends.
-    fn ledger_fd(&self, locks: &mut Locks) -> Result<Fd, Errno> {
-        if let Some((file, key)) = &locks.file
-            && file.identity().is_ok_and(|found| found.key() == *key)
-        {
-            return Ok(***file);
-        }
-        let file = File::open(&self.region.ledger_path, O_RDWR)?.above_stdio()?;
-        file.map(8, false)?;
-        let (fd, key) = (*file, file.identity()?.key());
-        locks.file = Some((ManuallyDrop::new(file), key));
-        Ok(fd)
-    }
-
     fn cannot(&self, what: &str, errno: Errno) -> Refused {
         let is_denied = matches!(errno, Errno::EPERM | Errno::ENOSYS);
         let cure = if is_denied { "; allow openat, fstat, fcntl, mmap and madvise in the seccomp profile" } else { "" };
@@ -163,7 +154,7 @@ impl Account {
 }
 
 impl Task for Account {
-    fn run(&self) -> ! {
+    fn run(&'static self) -> ! {
         let slot = self.locks.lock().slot;
         sys::hold_robust_futex(slot.and_then(|slot| self.region.ledger.robust_futex(slot)))
     }

@@ -13,7 +13,7 @@ impl Account {
     pub fn share_block(&self, charge: Charge, control: Fd) -> Result<SharedBlockId, Refused> {
         let mut locks = self.locks.lock();
         let slot = self.slot(&mut locks)?;
-        let fd = self.ledger_fd(&mut locks).map_err(|errno| self.cannot("open the ledger", errno))?;
+        let fd = locks.ledger.fd().map_err(|errno| self.cannot("open the ledger", errno))?;
         let id = self.take_vacant_block(fd, &locks).or_else(|| {
             self.region.ledger.sweep(charge.gpu, &self.liveness(&mut locks));
             self.take_vacant_block(fd, &locks)
@@ -36,7 +36,7 @@ impl Account {
     /// Keeps a shared block alive until [`release`](Self::release), or until this process ends.
     pub fn hold(&self, id: SharedBlockId) -> Result<(), Refused> {
         let mut locks = self.locks.lock();
-        let locked = self.ledger_fd(&mut locks).and_then(|fd| fd.lock(Lock::Shared, id.lock_offset(), 1));
+        let locked = locks.ledger.fd().and_then(|fd| fd.lock(Lock::Shared, id.lock_offset(), 1));
         locked.map_err(|errno| self.cannot("lock the ledger", errno))?;
         self.region.ledger.renew_block(id);
         if let Some(slot) = locks.slot {
@@ -61,7 +61,7 @@ impl Account {
                 if let Some(slot) = locks.slot {
                     self.region.ledger.forget_holder(id, slot);
                 }
-                let _ = self.ledger_fd(&mut locks).and_then(|fd| fd.lock(Lock::None, id.lock_offset(), 1));
+                let _ = locks.ledger.fd().and_then(|fd| fd.lock(Lock::None, id.lock_offset(), 1));
                 self.region.ledger.sweep_block(id, &self.liveness(&mut locks));
             }
         }

@@ -3,11 +3,13 @@
 use alloc::vec::Vec;
 
 use super::raw::{Field, Ioctl, Params};
-use super::{ObjectId, abi};
+use super::{AddressNote, BlockParams, ObjectId, abi, swap_abi};
 use crate::sys::Fd;
 
 /// More entries than the driver answers in one list of memory figures.
 const MAX_INFO_ENTRIES: usize = 256;
+/// So much of an unknown control's parameters is searched for the handles of blocks.
+const SEARCHED_BYTES: usize = 64;
 
 pub enum DriverCall<'a> {
     Alloc(Alloc<'a>),
@@ -42,9 +44,34 @@ pub enum DriverCall<'a> {
         total: Field<'a, u64>,
         free: Field<'a, u64>,
     },
-    Schedule(ObjectId),
+    /// Lets a group or a channel run, or stops it. `size` is that of the parameters.
+    Schedule {
+        object: ObjectId,
+        enable: bool,
+        size: usize,
+    },
     TimeSlice(ObjectId),
+    MapForCpu(CpuMap),
+    /// Adds a block's address to an object that keeps such notes, or removes it.
+    NoteAddress {
+        notes: ObjectId,
+        block: ObjectId,
+        note: Option<AddressNote>,
+    },
+    /// The limiter has no part in it, unless one of these is a block that can be swapped: then it must stay.
+    MayUse(Vec<ObjectId>),
+    /// Gives memory to another device's driver.
+    ExportToDevice,
     Other,
+}
+
+/// An `mmap` of `fd` is to follow.
+#[derive(Clone, Copy)]
+pub struct CpuMap {
+    pub object: ObjectId,
+    pub offset: u64,
+    pub flags: u32,
+    pub fd: Fd,
 }
 
 pub struct Alloc<'a> {
@@ -52,6 +79,8 @@ pub struct Alloc<'a> {
     /// The driver fills this in if it is zero.
     pub handle: Field<'a, u32>,
     pub class: Class<'a>,
+    /// Of the request that names a class.
+    request: Option<Params<'a>>,
 }
 
 pub enum Class<'a> {
@@ -65,6 +94,12 @@ pub enum Class<'a> {
     Channel {
         class: u32,
     },
+    /// What makes a channel able to copy.
+    CopyEngine {
+        class: u32,
+    },
+    /// The registers through which a process tells the card of new work.
+    Doorbell,
     Other,
 }
 
@@ -79,6 +114,35 @@ impl Alloc<'_> {
     pub fn id(&self) -> ObjectId {
         let handle = self.handle.get();
         if self.parent.client == 0 { ObjectId { client: handle, handle } } else { self.parent.sibling(handle) }
+    }
+
+    /// The start of the class's parameters. They have so many bytes only on a driver that `swap_abi` holds for.
+    pub fn params<const N: usize>(&self) -> Option<[u8; N]> {
+        self.request?.follow(abi::alloc::PARAMS, N)?.bytes(0)
+    }
+
+    /// For video memory: what would make the same block again.
+    pub fn block_params(&self) -> Option<BlockParams> {
+        let flags: u32 = self.request?.follow(abi::alloc::PARAMS, abi::video::FLAGS + 4)?.get(abi::video::FLAGS)?;
+        self.params().filter(|_| flags & swap_abi::video::FIXED_ADDRESS == 0)
+    }
+
+    /// For a channel: the memory in which the program counts its work, and the counter's offset there.
+    pub fn put_counter(&self) -> Option<(ObjectId, u64)> {
+        use swap_abi::channel::{USERD, USERD_OFFSET};
+        let params = self.request?.follow(abi::alloc::PARAMS, USERD_OFFSET + 8)?;
+        Some((self.parent.sibling(params.get(USERD)?), params.get::<u64>(USERD_OFFSET)?.checked_add(swap_abi::PUT)?))
+    }
+
+    /// Objects on which the new one may depend. As for `params`, the driver must be known.
+    pub fn may_use(&self) -> Vec<ObjectId> {
+        let last = self.request.and_then(|request| match request.get(abi::alloc::CLASS)? {
+            swap_abi::CLASS_CONTEXT_DMA => Some(swap_abi::CONTEXT_DMA_MEMORY),
+            swap_abi::CLASS_SEMAPHORE_SURFACE => Some(swap_abi::SEMAPHORE_SURFACE_LAST_MEMORY),
+            swap_abi::CLASS_FABRIC_MEMORY => Some(swap_abi::FABRIC_MEMORY),
+            _ => None,
+        });
+        handles_in(self.parent, last.and_then(|last| self.request?.follow(abi::alloc::PARAMS, last + 4)))
     }
 }
 
@@ -114,6 +178,13 @@ impl<'a> DriverCall<'a> {
             (abi::share::NUMBER, abi::share::SIZE) => {
                 (Self::Share(id(args, abi::share::CLIENT, abi::share::HANDLE)?), abi::share::STATUS)
             }
+            (swap_abi::cpu_map::NUMBER, swap_abi::cpu_map::SIZE) => (cpu_map(args)?, swap_abi::cpu_map::STATUS),
+            // Their sizes differ between releases.
+            (swap_abi::dma_map::NUMBER, _) => {
+                let block = id(args, swap_abi::dma_map::CLIENT, swap_abi::dma_map::HANDLE);
+                return Some((Self::MayUse(block.into_iter().collect()), None));
+            }
+            (swap_abi::EXPORT_TO_DMA_BUF, _) => return Some((Self::ExportToDevice, None)),
             (
                 abi::alloc::NUMBER
                 | abi::heap::NUMBER
@@ -133,6 +204,18 @@ fn id(args: Params, client: usize, handle: usize) -> Option<ObjectId> {
     Some(ObjectId { client: args.get(client)?, handle: args.get(handle)? })
 }
 
+/// An object, and each word of `params` as if it were a handle of the same client.
+fn handles_in(object: ObjectId, params: Option<Params>) -> Vec<ObjectId> {
+    let words = (0..SEARCHED_BYTES).step_by(4).map_while(|offset| params?.get(offset));
+    words.filter(|&word| word != 0).map(|word| object.sibling(word)).chain([object]).collect()
+}
+
+fn cpu_map(args: Params<'_>) -> Option<DriverCall<'_>> {
+    use swap_abi::cpu_map::{CLIENT, FD, FLAGS, HANDLE, OFFSET};
+    let (object, fd) = (id(args, CLIENT, HANDLE)?, Fd(args.get(FD)?));
+    Some(DriverCall::MapForCpu(CpuMap { object, offset: args.get(OFFSET)?, flags: args.get(FLAGS)?, fd }))
+}
+
 fn alloc(args: Params<'_>) -> Option<DriverCall<'_>> {
     use abi::alloc::{CLASS, CLIENT, FLAGS, HANDLE, PARAMS, PARENT, SERIALISED};
     let plain = args.get::<u32>(FLAGS).is_none_or(|flags| flags & SERIALISED == 0);
@@ -149,9 +232,12 @@ fn alloc(args: Params<'_>) -> Option<DriverCall<'_>> {
             _ => Class::OtherGroup,
         },
         class if class & 0xff == abi::CLASS_CHANNEL_LOW_BYTE => Class::Channel { class },
+        class if class & 0xff == swap_abi::CLASS_COPY_LOW_BYTE => Class::CopyEngine { class },
+        class if class & 0xff == swap_abi::CLASS_USERMODE_LOW_BYTE => Class::Doorbell,
         _ => Class::Other,
     };
-    Some(DriverCall::Alloc(Alloc { parent: id(args, CLIENT, PARENT)?, handle: args.field(HANDLE)?, class }))
+    let request = plain.then_some(args);
+    Some(DriverCall::Alloc(Alloc { parent: id(args, CLIENT, PARENT)?, handle: args.field(HANDLE)?, class, request }))
 }
 
 fn memory(args: Params<'_>, flags: usize, attr: usize, bytes: usize) -> Option<Class<'_>> {
@@ -181,7 +267,8 @@ fn heap(args: Params<'_>) -> Option<DriverCall<'_>> {
         }
         _ => return Some(DriverCall::Other),
     };
-    Some(DriverCall::Alloc(Alloc { parent, handle: args.field(HANDLE)?, class: memory(args, FLAGS, attr, bytes)? }))
+    let class = memory(args, FLAGS, attr, bytes)?;
+    Some(DriverCall::Alloc(Alloc { parent, handle: args.field(HANDLE)?, class, request: None }))
 }
 
 fn duplicate(args: Params<'_>) -> Option<DriverCall<'_>> {
@@ -195,6 +282,7 @@ fn duplicate(args: Params<'_>) -> Option<DriverCall<'_>> {
 
 fn control(args: Params<'_>) -> Option<DriverCall<'_>> {
     use abi::{export, export_one, import, import_one, memory_info};
+    use swap_abi::address_note;
     let object = id(args, abi::control::CLIENT, abi::control::HANDLE)?;
     let size = args.get::<u32>(abi::control::PARAMS_SIZE)? as usize;
     let plain = args.get::<u32>(abi::control::FLAGS)? & abi::control::SERIALISED == 0;
@@ -243,9 +331,21 @@ fn control(args: Params<'_>) -> Option<DriverCall<'_>> {
             let list = params.follow(memory_info::POINTER, count * memory_info::ENTRY_SIZE);
             list.map_or(DriverCall::Other, |list| memory_info_list(object, list, 0, count))
         }
-        abi::group::SCHEDULE => DriverCall::Schedule(object),
+        abi::group::SCHEDULE | swap_abi::channel::SCHEDULE => {
+            DriverCall::Schedule { object, enable: params(size).and_then(|it| it.get::<u8>(0)) != Some(0), size }
+        }
         abi::group::TIME_SLICE => DriverCall::TimeSlice(object),
-        _ => DriverCall::Other,
+        command => {
+            let note = |note| {
+                Some(DriverCall::NoteAddress { notes: object, block: object.sibling(params(size)?.get(0)?), note })
+            };
+            let known = match command {
+                address_note::ADD => params(address_note::SIZE).and_then(|params| note(params.bytes(0))),
+                address_note::REMOVE => note(None),
+                _ => None,
+            };
+            known.unwrap_or_else(|| DriverCall::MayUse(handles_in(object, params(size))))
+        }
     })
 }
 

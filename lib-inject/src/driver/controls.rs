@@ -26,6 +26,12 @@ pub enum ControlError {
     Status(u32),
 }
 
+impl From<Errno> for ControlError {
+    fn from(errno: Errno) -> Self {
+        Self::Syscall(errno)
+    }
+}
+
 impl fmt::Display for ControlError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -70,18 +76,27 @@ impl Link {
 
     /// The UUID of a device whose client has made no subdevice for it.
     pub fn device_uuid(self, device: ObjectId) -> Result<GpuUuid, ControlError> {
-        use abi::alloc::{CLASS, CLIENT, HANDLE, NUMBER, PARAMS, PARENT, SIZE, STATUS};
-        let fields =
-            [(CLIENT, device.client), (PARENT, device.handle), (HANDLE, OWN_HANDLE), (CLASS, abi::CLASS_SUBDEVICE)];
-        self.send::<SIZE>(NUMBER, &fields, Some((PARAMS, &mut [0; 4])), STATUS)?;
+        self.make(device, OWN_HANDLE, abi::CLASS_SUBDEVICE, &mut [0; 4])?;
         let uuid = self.uuid(device.sibling(OWN_HANDLE));
         self.free(device, OWN_HANDLE)?;
         uuid
     }
 
+    pub(super) fn make(self, parent: ObjectId, handle: u32, class: u32, params: &mut [u8]) -> Result<(), ControlError> {
+        use abi::alloc::{CLASS, CLIENT, HANDLE, NUMBER, PARAMS, PARENT, SIZE, STATUS};
+        let fields = [(CLIENT, parent.client), (PARENT, parent.handle), (HANDLE, handle), (CLASS, class)];
+        self.send(NUMBER, [0; SIZE], &fields, Some((PARAMS, params)), STATUS)
+    }
+
     pub fn free(self, parent: ObjectId, handle: u32) -> Result<(), ControlError> {
         use abi::free::{CLIENT, HANDLE, NUMBER, PARENT, SIZE, STATUS};
-        self.send::<SIZE>(NUMBER, &[(CLIENT, parent.client), (PARENT, parent.handle), (HANDLE, handle)], None, STATUS)
+        self.send(
+            NUMBER,
+            [0; SIZE],
+            &[(CLIENT, parent.client), (PARENT, parent.handle), (HANDLE, handle)],
+            None,
+            STATUS,
+        )
     }
 
     /// Closes or opens up to [`abi::gate::MAX_ENTRIES`] channels. Closing preempts a running kernel.
@@ -127,36 +142,44 @@ impl Link {
         Ok(samples)
     }
 
-    fn control(self, object: ObjectId, command: u32, params: &mut [u8]) -> Result<(), ControlError> {
+    pub(super) fn control(self, object: ObjectId, command: u32, params: &mut [u8]) -> Result<(), ControlError> {
         use abi::control::{CLIENT, COMMAND, HANDLE, NUMBER, PARAMS, PARAMS_SIZE, SIZE, STATUS};
         let size = u32::try_from(params.len()).unwrap_or_default();
         let fields = [(CLIENT, object.client), (HANDLE, object.handle), (COMMAND, command), (PARAMS_SIZE, size)];
-        self.send::<SIZE>(NUMBER, &fields, Some((PARAMS, params)), STATUS)
+        self.send(NUMBER, [0; SIZE], &fields, Some((PARAMS, params)), STATUS)
     }
 
-    fn send<const SIZE: usize>(
+    pub(super) fn send<const SIZE: usize>(
         self,
         number: u32,
+        mut request: [u8; SIZE],
         fields: &[(usize, u32)],
         params: Option<(usize, &mut [u8])>,
         status: usize,
     ) -> Result<(), ControlError> {
-        let mut request = [0; SIZE];
         for &(offset, value) in fields {
             put(&mut request, offset, value);
         }
-        self.kernel.send(self.fd, number, &mut request, params).map_err(ControlError::Syscall)?;
-        match u32::from_le_bytes(bytes_at(&request, status)) {
-            abi::OK => Ok(()),
-            status => Err(ControlError::Status(status)),
-        }
+        self.kernel.send(self.fd, number, &mut request, params)?;
+        outcome(&request, status)
     }
 }
 
-fn put(bytes: &mut [u8], offset: usize, value: u32) {
+pub(super) fn outcome(request: &[u8], status: usize) -> Result<(), ControlError> {
+    match u32::from_le_bytes(bytes_at(request, status)) {
+        abi::OK => Ok(()),
+        status => Err(ControlError::Status(status)),
+    }
+}
+
+pub(super) fn put_wide(bytes: &mut [u8], offset: usize, value: u64) {
+    bytes[offset..offset + 8].copy_from_slice(&value.to_le_bytes());
+}
+
+pub(super) fn put(bytes: &mut [u8], offset: usize, value: u32) {
     bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
 }
 
-fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+pub(super) fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     bytes.get(offset..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }

@@ -3,14 +3,20 @@
 pub mod abi;
 mod call;
 mod controls;
+mod making;
+pub mod push;
 #[allow(unsafe_code)]
 mod raw;
+pub mod swap_abi;
+mod uvm;
 
 use core::ffi::CStr;
 
-pub use call::{Alloc, Class, DriverCall, VideoMemory};
+pub use call::{Alloc, Class, CpuMap, DriverCall, VideoMemory};
 pub use controls::{ControlError, Link, RawSample, SampleLayout};
+pub use making::{AddressNote, BlockParams, ChannelMemory, CopyRecipe, plain_block};
 pub use raw::{Field, Ioctl, Kernel};
+pub use uvm::{Access, GpuMapping, Uvm, UvmCall, UvmLayout};
 
 pub const CONTROL_NODE: &CStr = c"/dev/nvidiactl";
 

@@ -36,6 +36,7 @@ pub struct Field<'a, T>(NonNull<T>, PhantomData<&'a mut T>);
 
 /// Types for which any bytes are a value.
 pub trait Integer: Copy {}
+impl Integer for u8 {}
 impl Integer for u16 {}
 impl Integer for u32 {}
 impl Integer for i32 {}
@@ -50,13 +51,18 @@ impl<'a> Ioctl<'a> {
     }
 
     /// The kernel reads only 32 bits of a request, and callers differ in how they widen it.
-    fn code(&self) -> u32 {
+    pub(super) fn code(&self) -> u32 {
         u32::try_from(self.request & 0xffff_ffff).unwrap_or_default()
     }
 
     /// Whether the request has the letter of NVIDIA's driver. Other drivers use it too.
     pub fn has_nvidias_letter(&self) -> bool {
         self.code() >> 8 & 0xff == abi::MAGIC
+    }
+
+    /// Whether it has the letter of RDMA's verbs or of GDRCopy, whose drivers pin the card's memory where no limiter sees.
+    pub fn is_for_rdma(&self) -> bool {
+        [0x1b, 0xda].contains(&(self.code() >> 8 & 0xff))
     }
 
     pub fn initialises_uvm(&self) -> bool {
@@ -72,9 +78,13 @@ impl<'a> Ioctl<'a> {
         Params::at(self.argument.cast(), (self.code() >> 16 & 0x3fff) as usize)
     }
 
-    /// UVM's requests state no size.
+    /// UVM's requests state no size, so the caller must know it.
+    pub(super) fn uvm_params(&self, size: usize) -> Option<Params<'a>> {
+        Params::at(self.argument.cast(), size)
+    }
+
     pub(crate) fn uvm_flags(&self) -> Option<Field<'a, u64>> {
-        Params::at(self.argument.cast(), 8).filter(|_| self.initialises_uvm())?.field(abi::uvm::FLAGS)
+        self.uvm_params(8).filter(|_| self.initialises_uvm())?.field(abi::uvm::FLAGS)
     }
 
     /// Sends `UVM_INITIALIZE` so that it passes the container's seccomp rule.
@@ -104,6 +114,11 @@ impl Kernel {
         // SAFETY: the code states the request's size, and `controls` states the size of each buffer within it.
         unsafe { self.0(fd.0, code, request.as_mut_ptr().cast()) }.map(drop)
     }
+
+    pub(super) fn send_to_uvm(self, fd: Fd, number: u32, request: &mut [u8]) -> Result<(), Errno> {
+        // SAFETY: `uvm` gives each request the size that it has on this driver, and none holds a pointer.
+        unsafe { self.0(fd.0, number.into(), request.as_mut_ptr().cast()) }.map(drop)
+    }
 }
 
 impl<'a> Params<'a> {
@@ -123,6 +138,12 @@ impl<'a> Params<'a> {
 
     pub fn get<T: Integer>(self, offset: usize) -> Option<T> {
         self.field(offset).map(Field::get)
+    }
+
+    pub fn bytes<const N: usize>(self, offset: usize) -> Option<[u8; N]> {
+        let inside = offset.checked_add(N)? <= self.size;
+        // SAFETY: the bytes lie in the struct.
+        inside.then(|| unsafe { self.start.add(offset).cast::<[u8; N]>().read() })
     }
 
     /// What the pointer at `offset` leads to. Only for pointers that the driver follows, and at most as far.

@@ -49,6 +49,8 @@ pub struct Context {
     /// The gate leaves it alone before this monotonic time: opening would start channels that are not set up.
     pub ready_at: u64,
     pub state: Channels,
+    /// Swapping has closed it, and only swapping opens it again.
+    pub is_held: bool,
     /// When one of the program's calls opened it, until the gate's thread has counted that.
     pub forced_open_at: Option<u64>,
     /// The time slice that the limiter has set.
@@ -57,9 +59,9 @@ pub struct Context {
 
 impl Context {
     pub fn new(group: ObjectId, card: CardHandle, now: u64) -> Self {
-        let (channels, forced_open_at, time_slice) = Default::default();
+        let (channels, is_held, forced_open_at, time_slice) = Default::default();
         let (ready_at, state) = (now + SETUP_NS, Channels::Open);
-        Self { group, card, channels, ready_at, state, forced_open_at, time_slice }
+        Self { group, card, channels, ready_at, state, is_held, forced_open_at, time_slice }
     }
 
     pub fn has(&self, id: ObjectId) -> bool {

@@ -27,7 +27,6 @@ use crate::sys::{self, Mutex, clock};
 pub use context::CardHandle;
 use context::{Channels, Context};
 
-const ALL_WAITERS: u32 = i32::MAX.cast_unsigned();
 const NO_CLOCK: &str = "a compute cap needs the system call clock_gettime; allow it in the container's seccomp profile";
 
 #[derive(Default)]
@@ -106,7 +105,7 @@ impl Gate {
             context.card.gpu
         });
         if gpu.is_some_and(|gpu| account.region.gpu(gpu).window.is_some()) {
-            account.region.policy_futex().wake(ALL_WAITERS);
+            account.region.policy_futex().wake_all();
         }
     }
 
@@ -143,11 +142,11 @@ impl Gate {
         }
         let mut contexts = self.contexts.lock();
         // All of them: freeing a channel may wait for the card, and nothing can open the others meanwhile.
-        for context in contexts.iter_mut().filter(|context| context.state != Channels::Open) {
+        for context in contexts.iter_mut().filter(|context| context.state != Channels::Open && !context.is_held) {
             context.forced_open_at.get_or_insert(clock::wall());
             let _ = context.open();
             // The gate's thread then closes what is left as soon as it gets the lock, and not a period later.
-            account.region.policy_futex().wake(ALL_WAITERS);
+            account.region.policy_futex().wake_all();
         }
         free()?;
         // Here and not only in `remove`: between the two, the gate's thread would act on channels that are gone.
@@ -156,6 +155,29 @@ impl Gate {
             context.channels.retain(|&channel| !ids.contains(&group.sibling(channel)));
         }
         Ok(())
+    }
+
+    /// Leaves every context to the caller, who closes it: a cap must not open channels over memory that is missing.
+    pub fn hold(&self) {
+        self.contexts.lock().iter_mut().for_each(|context| context.is_held = true);
+    }
+
+    /// Takes the contexts back, once the caller has opened them.
+    pub fn release(&self, account: &Account) {
+        let mut has_work = false;
+        for context in self.contexts.lock().iter_mut() {
+            context.is_held = false;
+            if context.state != Channels::Open {
+                context.state = Channels::Unsure;
+                context.forced_open_at.get_or_insert(clock::wall());
+            }
+            let limits = account.region.gpu(context.card.gpu);
+            has_work |= context.state != Channels::Open || limits.window.is_some();
+            has_work |= limits.time_slice_us.is_some() || context.time_slice.is_some();
+        }
+        if has_work {
+            account.region.policy_futex().wake_all();
+        }
     }
 
     /// Forgets a context or a channel that is gone.
@@ -205,7 +227,7 @@ fn wake_if_time_slices_change(account: &Account, gpu: usize) {
     let (of_slice, contexts) = (account.region.gpu(gpu).time_slice_us, account.region.ledger.contexts(gpu));
     let turn = |contexts| time_slice::per_context(of_slice, contexts, false);
     if turn(contexts.saturating_sub(1)) != turn(contexts + 1) {
-        account.region.policy_futex().wake(ALL_WAITERS);
+        account.region.policy_futex().wake_all();
     }
 }
 

@@ -34,12 +34,14 @@ struct Pacing {
 }
 
 impl Gate {
-    pub fn run(&self, account: &Account) -> ! {
+    /// `on_waking` runs with no lock held, and at least once for each new policy.
+    pub fn run(&self, account: &Account, on_waking: impl Fn()) -> ! {
         let mut cards: [(Watcher, Pacing); MAX_GPUS] = Default::default();
         loop {
             // Before the policy, so that one published in between ends the sleep at once.
             let seen = account.region.sequence();
             let policy = account.region.policy();
+            on_waking();
             let steps = cards.iter_mut().zip(&policy.gpus).enumerate();
             let steps =
                 steps.filter_map(|(gpu, ((watcher, pacing), limits))| self.step(account, gpu, watcher, pacing, limits));
@@ -61,8 +63,8 @@ impl Gate {
         let (ledger, is_capped) = (&account.region.ledger, limits.window.is_some());
         let mut all = self.contexts.lock();
         let set_up_by = sys::now();
-        let (mut ready, new): (Vec<_>, Vec<_>) =
-            all.iter_mut().filter(|context| context.card.gpu == gpu).partition(|context| context.ready_at <= set_up_by);
+        let here = all.iter_mut().filter(|context| context.card.gpu == gpu && !context.is_held);
+        let (mut ready, new): (Vec<_>, Vec<_>) = here.partition(|context| context.ready_at <= set_up_by);
         let Some(card) = ready.iter().chain(&new).map(|context| context.card).next() else {
             watcher.tend(account, gpu, None, limits);
             *pacing = Pacing::default();

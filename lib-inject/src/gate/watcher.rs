@@ -5,7 +5,6 @@ use alloc::vec::Vec;
 use gpuslice_region::ledger::MeterId;
 use gpuslice_region::{GpuPolicy, LogLevel};
 
-use super::ALL_WAITERS;
 use super::context::CardHandle;
 use super::meter::{Meter, MeterInput, Sample};
 use crate::account::Account;
@@ -62,7 +61,7 @@ impl Watcher {
             ledger.set_meter_state(id, self.meter.to_words());
             ledger.set_utilisation(gpu, Some(self.meter.utilisation()));
             if self.meter.state != before {
-                account.region.policy_futex().wake(ALL_WAITERS);
+                account.region.policy_futex().wake_all();
             }
         }
     }

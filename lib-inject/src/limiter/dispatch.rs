@@ -5,18 +5,22 @@ use core::ffi::c_int;
 use syscalls::Errno;
 
 use super::handler::{CallError, Handler};
+use crate::account::Stop;
 use crate::driver::{DriverCall, Field};
 
+/// What `ioctl` returns, unless the request must wait.
+pub type Answer = Result<Result<c_int, Errno>, Stop>;
+
 impl Handler<'_> {
-    pub fn serve(mut self, call: DriverCall) -> Result<c_int, Errno> {
-        let outcome = match call {
-            DriverCall::Alloc(alloc) => self.alloc(&alloc),
+    pub fn serve(mut self, call: &DriverCall) -> Answer {
+        let outcome = match *call {
+            DriverCall::Alloc(ref alloc) => self.alloc(alloc),
             DriverCall::Free(id) => self.free(id),
             DriverCall::Duplicate { parent, handle, source } => self.duplicate(parent, handle, source),
             DriverCall::Share(id) => self.share(id),
-            DriverCall::Export { fd, objects } => self.export(fd, &objects),
-            DriverCall::Import { fd, parent, objects } => self.import(fd, parent, &objects),
-            DriverCall::MemoryInfo { subdevice, totals, free } => self.show_slice(subdevice, |limit, room| {
+            DriverCall::Export { fd, ref objects } => self.export(fd, objects),
+            DriverCall::Import { fd, parent, ref objects } => self.import(fd, parent, objects),
+            DriverCall::MemoryInfo { subdevice, ref totals, ref free } => self.show_slice(subdevice, |limit, room| {
                 let cut = |figure: &Field<u32>, bytes: u64| {
                     figure.set(figure.get().min((bytes >> 10).try_into().unwrap_or(u32::MAX)))
                 };
@@ -27,15 +31,23 @@ impl Handler<'_> {
                 total.set(total.get().min(limit));
                 free.set(free.get().min(room));
             }),
-            DriverCall::Schedule(group) => self.send().map(|()| self.gate.scheduled(self.account, group)),
+            DriverCall::Schedule { object, enable, size } => self.schedule(object, enable, size),
+            DriverCall::MapForCpu(request) => self.map_for_cpu(request),
+            DriverCall::NoteAddress { notes, block, note } => self.note_address(notes, block, note),
             DriverCall::TimeSlice(group) => self.send().and_then(|()| self.restore_time_slice(group)),
-            DriverCall::Other => self.send(),
+            DriverCall::MayUse(_) | DriverCall::ExportToDevice | DriverCall::Other => self.send(),
         };
+        self.answer(outcome)
+    }
+
+    pub fn answer(self, outcome: Result<(), CallError>) -> Answer {
+        self.swap.report(self.account);
         match outcome {
-            Err(CallError::Failed(errno)) => return Err(errno),
+            Err(CallError::Waits(need)) => return Err(Stop::Waits(need)),
+            Err(CallError::Failed(errno)) => return Ok(Err(errno)),
             Err(CallError::Refused(status)) => self.status.set(status),
             Err(CallError::Declined) | Ok(()) => {}
         }
-        Ok(0)
+        Ok(Ok(0))
     }
 }

@@ -3,10 +3,11 @@
 use gpuslice_region::ledger::Charge;
 use syscalls::Errno;
 
-use crate::account::{Account, Refused};
+use crate::account::{Account, Need, Refused, Stop};
 use crate::driver::{Alloc, Class, Field, Ioctl, Link, ObjectId, VideoMemory, abi};
 use crate::gate::{CardHandle, Gate};
 use crate::memory::{Blocks, Managed, ObjectKind, Objects};
+use crate::swap::{CpuMaps, PAGE, Swap};
 use crate::sys::Mutex;
 
 /// What the driver has granted this process.
@@ -20,7 +21,9 @@ pub struct Handler<'a> {
     pub account: &'a Account,
     pub gate: &'a Gate,
     pub managed: &'a Mutex<Managed>,
+    pub cpu_maps: &'a Mutex<CpuMaps>,
     pub tables: &'a mut Tables,
+    pub swap: &'a mut Swap,
     pub ioctl: &'a Ioctl<'a>,
     pub link: Link,
     pub status: Field<'a, u32>,
@@ -34,6 +37,17 @@ pub enum CallError {
     Declined,
     /// The limiter says no, with this status.
     Refused(u32),
+    /// Nothing has changed, and the request is to be served again.
+    Waits(Need),
+}
+
+impl From<Stop> for CallError {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Refused => Refused.into(),
+            Stop::Waits(need) => Self::Waits(need),
+        }
+    }
 }
 
 impl From<Refused> for CallError {
@@ -58,15 +72,22 @@ impl Handler<'_> {
     }
 
     pub fn alloc(&mut self, alloc: &Alloc) -> Result<(), CallError> {
-        let kind = match alloc.class {
+        let recipe = self.prepare_alloc(alloc)?;
+        match alloc.class {
             Class::Memory(memory) => return self.alloc_memory(alloc, memory),
             Class::Context => return self.alloc_context(alloc),
-            Class::Device => Some(ObjectKind::Device(None)),
-            Class::Subdevice => Some(ObjectKind::Subdevice(None)),
-            Class::Channel { class } => return self.alloc_channel(alloc, class),
-            Class::OtherGroup => Some(ObjectKind::OtherGroup),
-            Class::Other => None,
-        };
+            Class::Channel { class } => self.alloc_channel(alloc, class)?,
+            Class::Device => self.alloc_plain(alloc, Some(ObjectKind::Device(None)))?,
+            Class::Subdevice => self.alloc_plain(alloc, Some(ObjectKind::Subdevice(None)))?,
+            Class::OtherGroup => self.alloc_plain(alloc, Some(ObjectKind::OtherGroup))?,
+            Class::Doorbell => self.alloc_plain(alloc, Some(ObjectKind::Doorbell))?,
+            Class::CopyEngine { .. } | Class::Other => self.alloc_plain(alloc, None)?,
+        }
+        self.follow_alloc(alloc, recipe);
+        Ok(())
+    }
+
+    fn alloc_plain(&mut self, alloc: &Alloc, kind: Option<ObjectKind>) -> Result<(), CallError> {
         self.send()?;
         self.note(alloc.id(), alloc.parent, kind);
         Ok(())
@@ -79,7 +100,11 @@ impl Handler<'_> {
         }
         self.send()?;
         let is_gated = parent == Some(ObjectKind::Context);
-        self.note(alloc.id(), alloc.parent, is_gated.then_some(ObjectKind::Channel));
+        self.note(
+            alloc.id(),
+            alloc.parent,
+            Some(if is_gated { ObjectKind::Channel } else { ObjectKind::OtherChannel }),
+        );
         if is_gated {
             gate.add_channel(self.account, alloc.parent, alloc.handle.get(), class);
         }
@@ -90,19 +115,25 @@ impl Handler<'_> {
         let (account, gpu) = (self.account, self.own_card(alloc.parent)?);
         let charge = |bytes| Charge { gpu, bytes };
         let forecast = memory.bytes();
-        account.charge(charge(forecast))?;
-        self.send().inspect_err(|stop| {
+        let params = self.swap.is_cudas(alloc.parent).then(|| alloc.block_params()).flatten();
+        account.charge(charge(forecast), params.is_some() && forecast >= PAGE && self.swap.can_move(account, gpu))?;
+        self.send().map_err(|stop| {
             account.credit(charge(forecast));
             // The card itself is full, as it can be where the config overcommits it.
             if matches!(stop, CallError::Declined) && self.status.get() == abi::NO_MEMORY {
+                if account.swaps(gpu) {
+                    return CallError::Waits(Need::of_driver(charge(forecast)));
+                }
                 account.region.ledger.note_refusal(charge(forecast));
             }
+            stop
         })?;
 
+        // The driver rounds up by less than a page, which is not worth asking the arbiter for.
         let bytes = memory.bytes();
         if bytes < forecast {
             account.credit(charge(forecast - bytes));
-        } else if bytes > forecast && account.charge(charge(bytes - forecast)).is_err() {
+        } else if bytes > forecast && account.charge_within_limit(charge(bytes - forecast)).is_err() {
             if self.link.free(alloc.parent, alloc.handle.get()).is_ok() {
                 account.credit(charge(forecast));
                 self.forget(alloc.id());
@@ -113,6 +144,9 @@ impl Handler<'_> {
         }
         let kind = (bytes > 0).then(|| ObjectKind::Memory(self.tables.blocks.add(charge(bytes))));
         self.note(alloc.id(), alloc.parent, kind);
+        if let Some(params) = params.filter(|_| bytes > 0 && bytes.is_multiple_of(PAGE)) {
+            self.swap.blocks.add(alloc.id(), alloc.parent, charge(bytes), params);
+        }
         account.confirm(gpu);
         Ok(())
     }
@@ -132,18 +166,27 @@ impl Handler<'_> {
         // First, so that the gate never acts on a channel that is gone, and no channel is freed while it is closed.
         let doomed = self.tables.objects.subtree(id);
         let gated = doomed.iter().filter(|(_, kind)| matches!(kind, ObjectKind::Context | ObjectKind::Channel));
-        self.gate.opened_for(self.account, gated.map(|&(id, _)| id), || self.send())?;
+        if self.prepare_free(id, &doomed)? {
+            self.gate.opened_for(self.account, gated.map(|&(id, _)| id), || self.send())?;
+        } else {
+            self.status.set(abi::OK);
+        }
         self.forget(id);
         Ok(())
     }
 
     fn forget(&mut self, id: ObjectId) {
+        self.swap.channels.forget_counters_in(id);
+        self.cpu_maps.lock().forget(id);
+        self.swap.forget_client(id);
         for (id, kind) in self.tables.objects.subtree(id) {
             self.tables.objects.remove(id);
+            self.cpu_maps.lock().forget(id);
+            self.swap.forget(self.account, id);
             match kind {
                 ObjectKind::Memory(block) => self.tables.blocks.free_object(self.account, block, id),
                 ObjectKind::Context | ObjectKind::Channel => self.gate.remove(self.account, id),
-                ObjectKind::Device(_) | ObjectKind::Subdevice(_) | ObjectKind::OtherGroup => {}
+                _ => {}
             }
         }
     }
@@ -178,7 +221,7 @@ impl Handler<'_> {
     }
 
     /// The position in the policy of the card that a device or a subdevice stands for.
-    fn card(&mut self, id: ObjectId) -> Option<usize> {
+    pub fn card(&mut self, id: ObjectId) -> Option<usize> {
         let objects = &mut self.tables.objects;
         if let Some(ObjectKind::Device(Some(gpu)) | ObjectKind::Subdevice(Some(gpu))) = objects.kind(id) {
             return Some(gpu);

@@ -8,6 +8,7 @@
 use syscalls::Errno;
 
 use super::Limiter;
+use crate::account::Waiter;
 use crate::memory::{GpuSet, Range};
 
 const PAGE: u64 = 4096;
@@ -17,21 +18,31 @@ impl Limiter {
     pub fn map_managed(&self, length: u64, map: impl FnOnce() -> Result<u64, Errno>) -> Result<u64, Errno> {
         let length = length.checked_next_multiple_of(PAGE).ok_or(Errno::ENOMEM)?;
         let _serving = self.serving();
-        // A context that is being made must either be among the cards, or find this range.
-        let _tables = self.tables.lock();
-        let mut cards = self.gate.cards().collect::<GpuSet>();
-        if cards.is_empty() {
-            cards = (0..self.account.region.policy().gpus.len()).collect();
-        }
-        let wanted = Range { start: 0, end: length, cards };
-        wanted.charge(&self.account).map_err(|_| Errno::ENOMEM)?;
+        let charge = || {
+            // A context that is being made must either be among the cards, or find this range.
+            let tables = self.tables.lock();
+            let mut cards = self.gate.cards().collect::<GpuSet>();
+            if cards.is_empty() {
+                cards = (0..self.account.region.policy().gpus.len()).collect();
+            }
+            let wanted = Range { start: 0, end: length, cards };
+            wanted.charge(&self.account).map(|()| (tables, wanted))
+        };
+        let (_tables, wanted) = Waiter::repeat(&self.account, charge).map_err(|_| Errno::ENOMEM)?;
         let start = map().inspect_err(|_| wanted.credit(&self.account))?;
-        let range = Range { start, end: start.saturating_add(length), cards };
+        let range = Range { start, end: start.saturating_add(length), ..wanted };
         let mut managed = self.managed.lock();
         managed.take(range.start, range.end).into_iter().for_each(|replaced| replaced.credit(&self.account));
         managed.insert(range);
         range.confirm(&self.account);
         Ok(start)
+    }
+
+    /// The program has mapped a file to share it, which may be how the driver shows it an object.
+    #[cfg(feature = "preload")]
+    pub(crate) fn mapped(&self, fd: crate::sys::Fd, registers: crate::sys::Registers) {
+        let _serving = self.serving();
+        self.cpu_maps.lock().mapped(fd, registers);
     }
 
     /// Serves a call that ends whatever is mapped at some addresses: `munmap`, or an `mmap` over them.

@@ -12,6 +12,7 @@ use crate::sys::Fd;
 
 impl Handler<'_> {
     pub fn duplicate(&mut self, parent: ObjectId, handle: Field<u32>, source: ObjectId) -> Result<(), CallError> {
+        self.swap.keep(self.account, source)?;
         let block = match self.tables.objects.kind(source) {
             Some(ObjectKind::Memory(block)) => {
                 self.tables.blocks.add_ref(block);
@@ -26,6 +27,7 @@ impl Handler<'_> {
     }
 
     pub fn share(&mut self, id: ObjectId) -> Result<(), CallError> {
+        self.swap.keep(self.account, id)?;
         let shared = self.make_shared(id)?;
         self.send()?;
         if let Some(shared) = shared {
@@ -35,6 +37,7 @@ impl Handler<'_> {
     }
 
     pub fn export(&mut self, fd: Field<i32>, objects: &[(u16, ObjectId)]) -> Result<(), CallError> {
+        objects.iter().try_for_each(|&(_, id)| self.swap.keep(self.account, id))?;
         let shared_ids = objects.iter().map(|&(_, id)| self.make_shared(id)).collect::<Result<Vec<_>, _>>()?;
         self.send()?;
         for (&(index, _), shared) in objects.iter().zip(shared_ids) {

@@ -9,7 +9,7 @@ use alloc::vec::Vec;
 use gpuslice_region::MAX_GPUS;
 use gpuslice_region::ledger::Charge;
 
-use crate::account::{Account, Refused};
+use crate::account::{Account, Stop};
 
 /// A set of cards, a bit for each position in the policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,10 +45,10 @@ pub struct Range {
 
 impl Range {
     /// Charges all of its cards, or none.
-    pub fn charge(self, account: &Account) -> Result<(), Refused> {
+    pub fn charge(self, account: &Account) -> Result<(), Stop> {
         for (done, charge) in self.charges().enumerate() {
             account
-                .charge(charge)
+                .charge(charge, false)
                 .inspect_err(|_| self.charges().take(done).for_each(|charge| account.credit(charge)))?;
         }
         Ok(())
@@ -95,10 +95,10 @@ impl Managed {
     }
 
     /// Charges every range to one more card.
-    pub fn extend_to(&mut self, account: &Account, gpu: usize) -> Result<(), Refused> {
+    pub fn extend_to(&mut self, account: &Account, gpu: usize) -> Result<(), Stop> {
         let bytes = self.0.values().filter(|range| !range.cards.has(gpu)).map(|range| range.end - range.start).sum();
         if bytes > 0 {
-            account.charge(Charge { gpu, bytes })?;
+            account.charge(Charge { gpu, bytes }, false)?;
             self.0.values_mut().for_each(|range| range.cards.0 |= 1 << gpu);
         }
         Ok(())

@@ -21,7 +21,10 @@ pub enum ObjectKind {
     Context,
     /// A channel group on a copy or video engine.
     OtherGroup,
+    /// One of a context's.
     Channel,
+    OtherChannel,
+    Doorbell,
 }
 
 #[derive(Default)]
@@ -34,6 +37,10 @@ impl Objects {
 
     pub fn kind(&self, id: ObjectId) -> Option<ObjectKind> {
         self.0.get(&id).map(|&(_, kind)| kind)
+    }
+
+    pub fn parent(&self, id: ObjectId) -> Option<ObjectId> {
+        self.0.get(&id).map(|&(parent, _)| id.sibling(parent))
     }
 
     pub fn set_card(&mut self, id: ObjectId, gpu: usize) {
@@ -60,7 +67,7 @@ impl Objects {
         let mut next = 0;
         while let Some(&(parent, kind)) = found.get(next) {
             // Leaves are not searched, so that freeing one block does not cost a walk over all the others.
-            if !matches!(kind, ObjectKind::Memory(_) | ObjectKind::Channel) {
+            if !matches!(kind, ObjectKind::Memory(_) | ObjectKind::Channel | ObjectKind::OtherChannel) {
                 found.extend(self.children(parent).filter(|&(child, _)| child != id));
             }
             next += 1;

@@ -16,8 +16,8 @@ use super::binding::{self, Wrappers};
 use super::next::{self, Mapping, returning};
 use super::own_path::own_path;
 use super::per_process::PerProcess;
-use crate::driver::CONTROL_NODE;
-use crate::sys::{self, Fd, Mutex};
+use crate::driver::{CONTROL_NODE, UvmCall};
+use crate::sys::{self, Fd, Mutex, Registers};
 use crate::{Ioctl, Kernel, Limiter, OpenError};
 
 const UVM_NODE: &CStr = c"/dev/nvidia-uvm";
@@ -70,8 +70,10 @@ export!(ioctl = fn serve_ioctl(fd: c_int, request: c_ulong, argument: *mut c_voi
     // SAFETY: the caller's promise.
     let call = unsafe { Ioctl::new(fd, request, argument) };
     returning(-1, || {
-        let for_driver =
-            call.has_nvidias_letter() && is_driver_node(Fd(fd))? || call.initialises_uvm() && start_uvm(Fd(fd))?;
+        let for_driver = call.has_nvidias_letter() && is_driver_node(Fd(fd))?
+            || call.initialises_uvm() && start_uvm(Fd(fd))?
+            || UvmCall::may_be(&call) && is_uvm(Fd(fd))?
+            || call.is_for_rdma() && LIMITER.existing().is_some();
         if for_driver { limiter().ok_or(Errno::EPERM)?.ioctl(&call) } else { call.send(KERNEL) }
     })
 });
@@ -108,12 +110,15 @@ fn map(
     };
     returning(u64::MAX, || {
         if uvm != 0 && flags & MAP_ANONYMOUS == 0 && is_managed()? {
-            limiter().ok_or(Errno::EPERM)?.map_managed(length as u64, call)
-        } else if flags & MAP_FIXED != 0 {
-            unmap(at, length, call)
-        } else {
-            call()
+            return limiter().ok_or(Errno::EPERM)?.map_managed(length as u64, call);
         }
+        let start = if flags & MAP_FIXED != 0 { unmap(at, length, call) } else { call() }?;
+        let may_be_the_drivers = uvm != 0 && flags & (MAP_SHARED | MAP_ANONYMOUS) == MAP_SHARED && offset == 0;
+        if let Some(limiter) = may_be_the_drivers.then(|| LIMITER.existing()).flatten() {
+            // SAFETY: the limiter keeps it only if it shows an object of the driver, and only until that is freed.
+            limiter.mapped(Fd(fd), unsafe { Registers::new(start, length as u64) });
+        }
+        Ok(start)
     })
 }
 
@@ -145,6 +150,11 @@ fn is_driver_node(fd: Fd) -> Result<bool, Errno> {
         MAJOR.store(device_at(CONTROL_NODE)?.map_or(0, major), Relaxed);
     }
     Ok(found == NVIDIA_MAJOR || found == MAJOR.load(Relaxed))
+}
+
+fn is_uvm(fd: Fd) -> Result<bool, Errno> {
+    let uvm = UVM.load(Relaxed);
+    Ok(uvm != 0 && device_of(fd)? == Some(uvm))
 }
 
 /// Gets ready for managed memory, if the descriptor is UVM's.

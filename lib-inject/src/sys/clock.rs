@@ -26,6 +26,10 @@ fn read(clock: u32) -> u64 {
     time.tv_sec.cast_unsigned() * NS_PER_S + time.tv_nsec.cast_unsigned()
 }
 
+pub fn sleep(ns: u64) {
+    Futex(&AtomicU32::new(0)).wait(0, Some(ns));
+}
+
 /// A word that threads of any process can sleep on.
 #[derive(Clone, Copy)]
 pub struct Futex<'a>(pub(super) &'a AtomicU32);
@@ -46,6 +50,10 @@ impl<'a> Futex<'a> {
         #[allow(clippy::cast_possible_truncation, reason = "the macro casts each argument to a register")]
         // SAFETY: the kernel only reads the word and the timespec.
         let _ = unsafe { syscall!(Sysno::futex, self.0.as_ptr(), FUTEX_WAIT, seen, time) };
+    }
+
+    pub fn wake_all(self) {
+        self.wake(i32::MAX.cast_unsigned());
     }
 
     pub fn wake(self, sleepers: u32) {

@@ -1,15 +1,16 @@
 //! Descriptors: opening, mapping, reading and locking them.
 
 use alloc::ffi::CString;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::ffi::CStr;
-use core::mem::MaybeUninit;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use linux_raw_sys::general::{
-    AT_FDCWD, F_OFD_GETLK, F_OFD_SETLK, MADV_DONTFORK, MAP_SHARED, O_CLOEXEC, O_NOCTTY, PROT_READ, PROT_WRITE, S_IFCHR,
-    S_IFMT, flock, stat,
+    AT_FDCWD, F_OFD_GETLK, F_OFD_SETLK, MADV_DONTFORK, MAP_SHARED, O_CLOEXEC, O_NOCTTY, O_RDWR, PROT_READ, PROT_WRITE,
+    S_IFCHR, S_IFMT, flock, stat,
 };
 use syscalls::{Errno, Sysno, syscall};
 
@@ -75,6 +76,11 @@ impl Fd {
         Identity::from(|found| unsafe { syscall!(Sysno::fstat, self.raw(), found) })
     }
 
+    pub fn write_at(self, bytes: &[u8], offset: u64) -> Result<(), Errno> {
+        // SAFETY: the kernel reads the bytes.
+        unsafe { syscall!(Sysno::pwrite64, self.raw(), bytes.as_ptr(), bytes.len(), offset) }.map(drop)
+    }
+
     /// Sets or drops a lock, without waiting.
     pub fn lock(self, lock: Lock, start: u64, length: u64) -> Result<(), Errno> {
         self.lock_call(F_OFD_SETLK, lock, start, length).map(drop)
@@ -101,6 +107,10 @@ impl File {
         // SAFETY: the kernel reads a C string.
         let fd = unsafe { syscall!(Sysno::openat, Fd(AT_FDCWD).raw(), path.as_ptr(), flags, 0o666) }?;
         Ok(Self(Fd(fd.try_into().map_err(|_| Errno::EBADF)?)))
+    }
+
+    pub(super) fn from_fd(fd: Fd) -> Self {
+        Self(fd)
     }
 
     /// Moves the descriptor off 0, 1 and 2, where a program that had closed them would write into it.
@@ -135,6 +145,38 @@ impl File {
             syscall!(Sysno::madvise, start, length, MADV_DONTFORK)?;
             Ok(core::slice::from_raw_parts(start as *const AtomicU64, length / 8))
         }
+    }
+}
+
+/// A file whose description holds this process's locks.
+///
+/// A mapping keeps the description while the process lives, even if the program closes every descriptor. The descriptor
+/// stays open too, for a forked child: the card keeps a dead parent's memory for as long as a child has the driver's
+/// descriptors, and the child loses this one at the same moment as those. If the program closes it, what was locked
+/// through it stays locked until the process ends.
+#[derive(Default)]
+pub struct KeptFile {
+    path: String,
+    /// And which file that was. Never closed: the program may have closed it and reused its number.
+    file: Option<(ManuallyDrop<File>, u64)>,
+}
+
+impl KeptFile {
+    pub fn new(path: String) -> Self {
+        Self { path, file: None }
+    }
+
+    pub fn fd(&mut self) -> Result<Fd, Errno> {
+        if let Some((file, key)) = &self.file
+            && file.identity().is_ok_and(|found| found.key() == *key)
+        {
+            return Ok(***file);
+        }
+        let file = File::open(&self.path, O_RDWR)?.above_stdio()?;
+        file.map(8, false)?;
+        let (fd, key) = (*file, file.identity()?.key());
+        self.file = Some((ManuallyDrop::new(file), key));
+        Ok(fd)
     }
 }
 

@@ -8,12 +8,14 @@ use core::ptr::{NonNull, null, null_mut};
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
+use linux_raw_sys::general::{O_CLOEXEC, O_RDWR};
 use linux_raw_sys::prctl::PR_SET_NAME;
 
-use super::with_signals_blocked;
+use super::{Fd, File, with_signals_blocked};
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
+type Open = unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int;
 type Start = extern "C" fn(*mut c_void) -> *mut c_void;
 type PthreadCreate = unsafe extern "C" fn(*mut usize, *const c_void, Start, *mut c_void) -> c_int;
 
@@ -56,9 +58,18 @@ pub fn of_libdl(name: &CStr) -> Option<NonNull<c_void>> {
     }
 }
 
+/// Opens one of the driver's nodes as libcuda does, so that whoever stands behind the next `ioctl` sees that too.
+pub fn open_device(path: &CStr) -> Option<File> {
+    // SAFETY: that is the function's signature, and the descriptor is new.
+    unsafe {
+        let fd = weak!("open" as Open)?(path.as_ptr(), (O_RDWR | O_CLOEXEC).cast_signed());
+        (fd >= 0).then(|| File::from_fd(Fd(fd)))
+    }
+}
+
 /// Starts a thread that never takes one of the program's signals. Says whether it started.
 pub fn spawn<T: Task>(task: &'static T) -> bool {
-    extern "C" fn start<T: Task>(task: *mut c_void) -> *mut c_void {
+    extern "C" fn start<T: Task + 'static>(task: *mut c_void) -> *mut c_void {
         // SAFETY: PR_SET_NAME reads a C string; `task` is the reference that `spawn` was given.
         unsafe {
             let _ = syscalls::syscall!(syscalls::Sysno::prctl, PR_SET_NAME, c"gpuslice".as_ptr());
@@ -75,7 +86,7 @@ pub fn spawn<T: Task>(task: &'static T) -> bool {
 
 /// What a thread does for the rest of the process's life.
 pub trait Task: Sync {
-    fn run(&self) -> !;
+    fn run(&'static self) -> !;
 }
 
 /// Looks up what [`spawn`] needs. That waits for the loader's lock, so a caller does it before it takes its own.

@@ -5,6 +5,7 @@
 pub mod clock;
 mod file;
 pub mod libc;
+mod mapping;
 mod mutex;
 pub mod process;
 mod robust_futex;
@@ -13,7 +14,8 @@ use linux_raw_sys::general::{GRND_NONBLOCK, SIG_BLOCK, SIG_SETMASK, SIGPIPE, pol
 use syscalls::{Errno, Sysno, syscall};
 
 pub use clock::{Futex, now};
-pub use file::{Fd, File, Lock, identity_of};
+pub use file::{Fd, File, KeptFile, Lock, identity_of};
+pub use mapping::{Mapping, Registers, Reservation, write_barrier};
 pub use mutex::Mutex;
 pub use robust_futex::hold_robust_futex;
 
