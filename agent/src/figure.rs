@@ -50,10 +50,15 @@ fn steady_free(capacity: &Capacity) -> Bytes {
     capacity.reservable - capacity.reserved - Bytes(capacity.unmanaged_bytes.0.next_multiple_of(UNMANAGED_STEP.0))
 }
 
+/// The scheduler counts all of a borrower's `memory`, and knows nothing of what it holds.
+fn in_full(gpus: &[GpuSlice]) -> Vec<GpuSlice> {
+    gpus.iter().map(|gpu| GpuSlice { reserve: None, ..gpu.clone() }).collect()
+}
+
 impl Cards {
     fn placement<'a>(&'a self, terms: &'a Terms) -> Placement<'a> {
         let mut placement = Placement::new(terms, &self.inventory, &self.unmanaged_bytes, []);
-        self.reserved.iter().for_each(|gpus| placement.take(gpus));
+        self.reserved.iter().for_each(|gpus| placement.take(&in_full(gpus)));
         placement
     }
 
@@ -62,7 +67,7 @@ impl Cards {
         let mut placement = self.placement(terms);
         bound_pod.requests.iter().try_for_each(|request| {
             let gpus = placement.choice(request, None).and_then(|choice| placement.place(request, &choice));
-            gpus.map(|gpus| placement.take(&gpus))
+            gpus.map(|gpus| placement.take(&in_full(&gpus)))
         })
     }
 }
@@ -171,6 +176,13 @@ mod tests {
             node.cards.unmanaged_bytes.insert(node.cards.inventory.cards[1].uuid, Bytes::mib(used));
             assert_eq!(node.seen(), (Bytes::gib(14), 0));
         }
+    }
+
+    #[test]
+    fn a_borrower_counts_with_all_its_memory() {
+        let mut node = Node::new([&[10], &[16]]);
+        node.cards.reserved[0][0].reserve = Some(Bytes(0));
+        assert_eq!(node.seen(), (Bytes::gib(6), 0));
     }
 
     #[test]

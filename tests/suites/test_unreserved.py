@@ -69,6 +69,31 @@ def test_its_limit_follows_as_reservations_come_change_and_go(one_card):
 
 
 @simulated
+def test_several_are_held_together_to_what_is_unreserved_by_a_daemon_that_one_alone_does_not_need(one_card):
+    reserved, first = one_card.run(memory="8Gi").with_context(), one_card.run(compute=25).with_context()
+    first.take(5 * GiB)
+    assert not one_card.daemons()
+
+    second = one_card.run(compute=25).with_context()
+    assert [second.can_take(size * GiB) for size in (3, 1)] == [False, True]
+    assert not first.can_take(2 * GiB) and reserved.can_take(7 * GiB)
+
+    second.end()
+    eventually(lambda: not one_card.daemons(), "the daemon has ended")
+    assert first.can_take(2 * GiB)
+
+
+@simulated
+def test_a_reservation_takes_back_what_several_were_allowed_and_have_not_taken(one_card):
+    capped = [one_card.run(compute=25).with_context() for _ in range(2)]
+
+    reserved = one_card.run(memory="14Gi").with_context()
+
+    assert sum(tenant.can_take(256 * MiB) for _ in range(4) for tenant in capped) == 3
+    assert reserved.can_take(reserved.do("info")["free"] - 64 * MiB)
+
+
+@simulated
 def test_what_it_holds_counts_as_taken_until_it_is_freed(one_card):
     capped = one_card.run(compute=25).with_context()
     block = capped.take(8 * GiB)

@@ -180,6 +180,39 @@ def test_an_old_container_with_only_a_cap_keeps_it_takes_no_reservation_and_can_
     assert_shares(machine, (old, 20))
 
 
+def test_an_old_container_is_refused_a_lower_reserve_and_a_suspension_by_name(machine, installed):
+    old = by_the_shim(machine, installed, memory="4Gi")
+
+    upgrade(installed)
+
+    for command in (["update", old.id, "--reserve", 0], ["suspend", old.id]):
+        result = machine.gpuslice(*command, check=False)
+        assert result.returncode == 1 and "limiter of an earlier release" in result.stderr
+    assert oci.is_held_to(old.workload, 4 * GiB) and not machine.daemons()
+
+
+def test_what_an_old_container_with_no_memory_holds_is_not_lent(machine, installed):
+    old = by_the_shim(machine, installed, compute=50)
+    old.workload.with_context().take(10 * GiB)
+
+    upgrade(installed)
+    new = by_the_shim(machine, installed, compute=50).workload.with_context()
+
+    assert "no GPU has 8 GiB free" in machine.refusal(memory="8Gi", reserve=0)
+    assert [new.can_take(size * GiB) for size in (6, 2)] == [False, True]
+    assert old.workload.can_take(1 * GiB)
+
+
+def test_a_borrower_gets_its_arbiter_beside_the_old_daemon(machine, installed):
+    old = by_the_hook_alone(machine, installed, memory="4Gi")
+
+    upgrade(installed)
+    new = by_the_shim(machine, installed, memory="1Gi", reserve=0).workload.with_context()
+    old.stop()
+
+    assert new.can_take(256 * MiB)
+
+
 def test_the_cap_of_an_old_slice_can_be_changed_even_if_its_memory_would_no_longer_be_granted(machine, installed):
     old = by_the_shim(machine, installed, memory="512Mi", compute=20)
 

@@ -4,7 +4,7 @@ use super::*;
 use crate::ErrorKind;
 use crate::rules::{RequestTable, Rules};
 use crate::terms::Terms;
-use crate::testing::{inventory, request, slice, uuid};
+use crate::testing::{borrower, inventory, request, slice, uuid};
 
 #[derive(Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +21,7 @@ fn config(text: &str) -> Terms {
         placement: tables.placement,
         default_request: tables.default_request.request,
         max_request: tables.max_request.request,
+        swap_max: Bytes::gib(64),
         ..Terms::default()
     }
 }
@@ -134,6 +135,58 @@ fn outside_memory_and_earlier_waiters_take_room() {
     assert_eq!(place_on(&placement, "memory=3Gi").unwrap()[0].uuid, uuid(0));
     assert!(matches!(place_on(&placement, "memory=4Gi"), Err(Error { kind: ErrorKind::NoRoom, .. })));
     assert!(place_on(&placement, "devices=1 compute=10").is_ok());
+}
+
+/// The reserve in GiB that a request gets on a card of 16, if it is a borrower.
+fn reserve(config_text: &str, keys: &str) -> Result<Option<u64>> {
+    let (config, inventory) = (config(config_text), inventory(&[16]));
+    let request = request(keys).or(&config.default_request);
+    let placement = Placement::new(&config, &inventory, &BTreeMap::new(), []);
+    Ok(placement.place(&request, &placement.choice(&request, None)?)?[0].reserve.map(|reserve| reserve.0 >> 30))
+}
+
+#[test]
+fn a_default_reserve_gives_way_and_a_written_one_must_be_a_part_of_memory() {
+    let default = "default_request.reserve = '4Gi'";
+    let keys = ["memory=8Gi", "memory=8Gi reserve=0", "memory=8Gi reserve=50%", "memory=2Gi", "compute=10"];
+    assert_eq!(keys.map(|keys| reserve(default, keys)), [Some(4), Some(0), None, None, None].map(Ok));
+    for (keys, cure) in [("memory=2Gi reserve=4Gi", "write 2 GiB or less"), ("reserve=0", "set memory too")] {
+        assert!(reserve(default, keys).unwrap_err().to_string().contains(cure), "{keys}");
+    }
+}
+
+#[test]
+fn the_most_that_may_be_reserved_also_bounds_a_request_that_names_no_reserve() {
+    let most = "max_request.reserve = '25%'";
+    assert_eq!(["memory=4Gi", "memory=16Gi reserve=4Gi"].map(|keys| reserve(most, keys)), [Ok(None), Ok(Some(4))]);
+    for keys in ["memory=5Gi", "memory=8Gi reserve=5Gi", "compute=10"] {
+        assert!(reserve(most, keys).unwrap_err().to_string().contains("reserve=4 GiB or less"), "{keys}");
+    }
+}
+
+#[test]
+fn a_borrower_needs_a_card_that_could_hold_it_and_goes_where_there_is_real_room() {
+    let keys = "memory=8Gi reserve=0";
+    assert_eq!(place("", &[borrower(1, 2, 0)], keys), Ok(vec![0]));
+    assert_eq!(place("", &[borrower(0, 10, 0), borrower(1, 2, 0), borrower(1, 2, 0)], keys), Ok(vec![1]));
+    assert_eq!(place("", &[borrower(0, 16, 0), borrower(0, 16, 0), slice(1, 17)], keys), Ok(vec![0]));
+    assert_eq!(place("", &[slice(0, 9), slice(1, 17)], keys).unwrap_err().kind, ErrorKind::NoRoom);
+    assert_eq!(place("", &[borrower(0, 14, 0)], "memory=4Gi"), Ok(vec![1]));
+}
+
+#[test]
+fn a_reservation_leaves_borrowers_room_to_run_what_they_were_granted() {
+    let (config, inventory, held) = (config(""), inventory(&[16]), borrower(0, 12, 0));
+    let amounts = gpuslice_region::swap::Amounts { total: 10 << 30, resident: 0, fixed: 0 };
+    let holding = crate::arbiter::Holding { reserve: Bytes(0), swaps: true, amounts, processes: 1 };
+    let lent = Lent { holdings: [(held.key.clone(), holding)].into(), outsiders: Bytes(0) };
+    let placement =
+        Placement::new(&config, &inventory, &BTreeMap::new(), [&held]).with_loans(&[(uuid(0), lent)].into());
+
+    assert!(place_on(&placement, "memory=5Gi").is_ok() && place_on(&placement, "memory=16Gi reserve=0").is_ok());
+    let message = "no GPU has 7 GiB free (GPU 0 has 16 GiB, but borrowers need all except 5.9 GiB of that to run)";
+    assert_eq!(place_on(&placement, "memory=7Gi"), Err(Error::no_room(message)));
+    assert!(placement.capacities[0].lets_borrowers_run(Bytes::gib(12), Some(&held.key)));
 }
 
 #[test]

@@ -40,6 +40,24 @@ def test_the_limit_holds_through_every_verb_and_nothing_is_left_behind(engine, h
 
 
 @pytest.mark.parametrize("engine", ["docker", "ctr", "podman"], indirect=True)
+def test_a_paused_borrower_is_suspended_until_it_is_resumed(engine, host):
+    def state():
+        (entry,) = host.json("ps")
+        return entry["gpus"][0]["state"]
+
+    container = Container(env=VARIABLE | {"GPUSLICE_RESERVE": "0"})
+    engine.start(container)
+    engine.pause(container)
+    assert (state(), host.reserved()) == ("suspended", 0)
+
+    engine.resume(container)
+
+    assert state() == "running"
+    assert_limited(engine.exec(container, *PROBE))
+    engine.remove(container)
+
+
+@pytest.mark.parametrize("engine", ["docker", "ctr", "podman"], indirect=True)
 def test_a_variable_asks_for_a_slice_which_a_stopped_container_gives_back(engine, host):
     container = Container(env=VARIABLE)
     engine.start(container)

@@ -23,6 +23,9 @@ TAKEN = [
     ({"memory": "2Gi", "devices": "1, 0"}, 4096),
     ({"memory": "2Gi", "devices": "all", "count": "1"}, 2048),
     ({"memory": "1Gi, 2Gi", "compute": "25,50%", "count": "2"}, 3072),
+    ({"memory": "4Gi", "reserve": "0"}, 4096),
+    ({"memory": "4Gi", "reserve": "4096 MB"}, 4096),
+    ({"memory": "2Gi,4Gi", "reserve": "5 %, 3g", "count": "2"}, 6144),
     ({"memory": "1Gi", "compute": "100 %", "weight": "1000", "priority": " HIGH", "wait": "1m30s"}, 1024),
 ]
 # A request that both refuse, and words that both messages have.
@@ -38,6 +41,9 @@ REFUSED = [
     ({"memory": "1Gi" + " " * 4096}, "at most 4096 bytes"),
     ({"memory": "1Gi,2Gi"}, "one for each"),
     ({"memory": "1Gi", "compute": "25,25"}, "one for each"),
+    *(({"memory": "1Gi", "reserve": value}, "reserve=") for value in ("", "512", "-1Gi", "101%", "none")),
+    ({"memory": "1Gi", "reserve": "0,0"}, "one for each"),
+    ({"memory": "4Gi,1Gi", "reserve": "2Gi", "count": "2"}, "is above memory"),
     *(({"memory": "1Gi", "compute": value}, "from 1 to 100") for value in ("0", "0.25", "101", "half")),
     *(({"memory": "1Gi", "weight": value}, "from 1 to 1000") for value in ("0", "1001", "+5")),
     *(({"memory": "1Gi", "count": value}, "from 1 to 16") for value in ("0", "17", "two")),
@@ -129,6 +135,7 @@ def test_one_limit_becomes_the_pods_annotation_and_several_become_their_containe
 def test_every_slice_of_a_pod_is_counted(visitor):
     containers = container("a"), container("b", resources={"limits": {"cpu": "1"}})
     assert limits(visitor.admitted(pod({"memory.a": "1Gi", "memory.b": "2Gi"}, *containers))) == ["3Gi", None]
+    assert limits(visitor.admitted(pod({"memory.a": "1Gi", "reserve": "2Gi"}, *containers))) == ["1Gi", None]
     # A container with any key of its own has a slice of its own, as large as the pod's.
     assert limits(visitor.admitted(pod({"memory": "2Gi", "compute.b": 10}, *reversed(containers)))) == ["4Gi", None]
 

@@ -73,7 +73,7 @@ int(quantity(string(c.resources.limits['gpuslice.dev/memory'])).asApproximateFlo
   expression: >-
     variables.scopes.map(s, {
     'scope': string(s),
-    {{- range list "memory" "compute" }}
+    {{- range list "memory" "reserve" "compute" }}
     '{{ . }}': string(variables.annotations[?'gpuslice.dev/{{ . }}' + s].or(variables.annotations[?'gpuslice.dev/{{ . }}']).orValue('')),
     {{- end }}
     {{- range list "devices" "count" }}

@@ -34,7 +34,7 @@ spec:
       expression: request.kind.kind != 'Pod' && {{ ne (include "gpuslice.mutatingApi" .) "" }}
     - name: unknownKeys
       expression: >-
-        variables.keys.filter(k, !k.matches('^gpuslice[.]dev/(memory|compute|weight|priority|devices|count|wait)([.][^.]+)?$'))
+        variables.keys.filter(k, !k.matches('^gpuslice[.]dev/(memory|reserve|compute|weight|priority|devices|count|wait)([.][^.]+)?$'))
     - name: nearKeys
       expression: variables.annotations.filter(k, !k.startsWith('gpuslice.dev/') && k.matches('(?i)^gpuslice([.][a-z]+)?/'))
     - name: strayKeys
@@ -61,7 +61,7 @@ spec:
         ' is not a whole number of MiB (in a limit, G and M are powers of 1000); write Gi or Mi, such as 4Gi'
     - expression: variables.unknownKeys.size() == 0
       messageExpression: >-
-        variables.unknownKeys[0] + ': there is no such key; the keys are memory, compute, weight, priority, devices, count, wait'
+        variables.unknownKeys[0] + ': there is no such key; the keys are memory, reserve, compute, weight, priority, devices, count, wait'
     - expression: variables.nearKeys.size() == 0
       messageExpression: >-
         variables.nearKeys[0] + ': gpuslice reads no such annotation; write gpuslice.dev/' + variables.nearKeys[0].split('/')[1]
@@ -80,6 +80,8 @@ spec:
         (printf "that is too small to hold a CUDA context; write %s or more" $least))
       (list "memory" (printf "v.split(',').all(each, %s <= 1e15)" $bytes)
         "that is more than any GPU has; write a size such as 4Gi")
+      (list "reserve" (printf `v.split(',').size() <= %d && v.split(',').all(each, each.trim().matches(r'^(0+([.]0+)?|%s(b|[kmgt]i?b?)|0*([0-9]{1,2}([.][0-9]+)?|100([.]0+)?)[\s\pZ]*%%)$'))` $gpus $number)
+        "write 0, a size with its unit such as 1Gi, or a share of the card such as 10%; or one for each GPU")
       (list "compute" (printf `v.split(',').size() <= %d && v.split(',').all(each, each.trim().matches(r'^0*([1-9][0-9]?|100)[\s\pZ]*%%?$'))` $gpus)
         "write a whole percentage from 1 to 100, such as 25 for a quarter of the card's time")
       (list "weight" "v.matches('^0*([1-9][0-9]{0,2}|1000)$')"
@@ -110,9 +112,17 @@ spec:
         'a slice needs a memory limit, which is what the scheduler places; add an annotation such as gpuslice.dev/memory' +
         variables.withoutMemory[0].scope + ': 4Gi'
     - expression: >-
-        variables.slices.all(s, [s.memory, s.compute].all(v,
+        variables.slices.all(s, [s.memory, s.reserve, s.compute].all(v,
         !v.contains(',') || v.split(',').size() == {{ include "gpuslice.cel.gpus" "s" }}))
-      message: give gpuslice.dev/memory and compute one value for all GPUs, or one for each with a matching count or devices
+      message: give gpuslice.dev/memory, reserve and compute one value for all GPUs, or one for each with a matching count or devices
+    # The pod's reserve gives way to a container's own memory. Only the node can size a share.
+    - expression: >-
+        variables.slices.all(s, s.memory == '' || s.reserve == '' ||
+        (!('gpuslice.dev/reserve' + s.scope in variables.keys) && 'gpuslice.dev/memory' + s.scope in variables.keys) ||
+        {{ toJson (until $gpus) }}.all(i, [s.reserve.split(',')].all(rs, [s.memory.split(',')].all(ms,
+        [rs[i % rs.size()]].all(r, [ms[i % ms.size()]].all(m, r.contains('%') || !r.matches('[1-9]') ||
+        {{ include "gpuslice.cel.bytes" "r" }} <= {{ include "gpuslice.cel.bytes" "m" }}))))))
+      message: gpuslice.dev/reserve is above memory, of which it is a part; write less, or 0
     - expression: variables.toAdd.size() == 0
       messageExpression: >-
         'the request for a slice is not complete; add ' + variables.toAdd.join(', and ')
