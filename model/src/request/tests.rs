@@ -57,7 +57,7 @@ fn a_bad_value_is_refused_with_its_key_its_text_and_a_cure() {
         ("devices", "0:1", "MIG"),
         ("count", "0", "1 to 16"),
         ("wait", "30", "30s"),
-        ("memroy", "4Gi", "memory, compute"),
+        ("memroy", "4Gi", "memory, reserve, compute"),
     ] {
         let message = set(key, text).unwrap_err().to_string();
         let why = message.strip_prefix(&format!("{key}={text}: ")).unwrap_or_else(|| panic!("{message}"));
