@@ -1,8 +1,9 @@
-//! The two files' bytes. Containers keep them across an upgrade, so every later release must read version 1 as it is
+//! The shared files' bytes. Containers keep them across an upgrade, so every later release must read version 1 as it is
 //! written out here: never change the `VERSION_1` tables.
 
 mod ledger;
 mod policy;
+mod swap;
 
 /// A file of so many words, which are zero but for these.
 fn file(length: usize, words: &[(usize, u64)]) -> Vec<u8> {

@@ -1,6 +1,7 @@
-//! The ledger's protocol and the policy's publication, in every interleaving.
+//! The protocols of the ledger and of swap, and the policy's publication, in every interleaving.
 
 mod explorer;
 mod ledger;
 mod policy;
+mod swap;
 mod tenant;
