@@ -55,7 +55,7 @@ pub fn supervise(config: &Config) -> Result<()> {
 /// The child, of the process `supervisor`.
 pub fn serve(config: &Config, supervisor: u32) -> Result<()> {
     let program = this_program()?;
-    serve::run(config.clone(), None, || {
+    serve::run(config.clone(), None, true, || {
         // A new supervisor would end at once on a faulty config, and take the guard with it.
         if parent_id() == supervisor || Config::load().is_err() {
             return Ok(());

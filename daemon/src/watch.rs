@@ -2,7 +2,8 @@
 
 use std::thread;
 
-use gpuslice_host::config::GuardAction;
+use gpuslice_host::config::{Config, GuardAction};
+use gpuslice_host::daemon::dependants;
 use gpuslice_host::daemon::roles::Role;
 use gpuslice_host::snapshot::Driver;
 use gpuslice_host::store::Store;
@@ -12,7 +13,7 @@ use crate::guard::{self, Guard};
 use crate::health::{ErrorLog, NVML, STATE};
 use crate::shared::{Daemon, lock};
 
-/// Opens the driver and guards the slices. It returns at once where there is nothing that it could do.
+/// Opens the driver and guards the slices. It returns where there is nothing that it could do.
 pub fn run(daemon: &Daemon) -> Result<()> {
     let config = &daemon.config;
     let waits_for = |what| lock(&daemon.look).waits_for(what);
@@ -24,8 +25,14 @@ pub fn run(daemon: &Daemon) -> Result<()> {
     if config.guard == GuardAction::Off || usable.is_err() {
         errors.note(&usable);
         lock(&daemon.look).ended(usable.clone());
-        // An operator's daemon still has its metrics to serve.
-        return if daemon.is_detached { usable } else { Ok(()) };
+        // An operator's daemon still has its metrics to serve, and a detached one may have been started as the arbiter.
+        if !daemon.is_detached || usable.is_ok() {
+            return Ok(());
+        }
+        while !is_needed(config)? {
+            thread::sleep(guard::PAUSE);
+        }
+        return usable;
     }
 
     let (mut guard, mut acts) = (Guard::new(Store::new(&config.state_dir), config.guard), false);
@@ -46,4 +53,10 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         lock(&daemon.look).ended(outcome);
         thread::sleep(guard.pause());
     }
+}
+
+/// Whether a slice may not run without the guard.
+fn is_needed(config: &Config) -> Result<bool> {
+    let slices = Store::new(&config.state_dir).recorded()?;
+    Ok(dependants(config.guard, &slices).count() > dependants(GuardAction::Off, &slices).count())
 }

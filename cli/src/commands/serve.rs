@@ -1,4 +1,4 @@
-//! `gpuslice serve`: Prometheus metrics, a health route and the guard.
+//! `gpuslice serve`: Prometheus metrics, a health route, the guard and the arbiter.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::process::ExitCode;
@@ -14,6 +14,9 @@ pub struct Args {
     /// What to do about a slice that is over its memory limit: off, report or kill [default: the config's `guard`]
     #[arg(long, value_name = "ACTION")]
     guard: Option<GuardAction>,
+    /// Leave the arbiter to a daemon that borrowers start, so that swap space does not count against this one's cgroup
+    #[arg(long)]
+    no_arbiter: bool,
     /// Keep a daemon with no HTTP running, for as long as a slice needs one
     #[arg(long, hide = true)]
     supervise: bool,
@@ -32,7 +35,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         None if args.supervise => {
             supervisor::supervise(&config).inspect_err(|error| supervisor::report(config.paths(), error))
         }
-        None => gpuslice_daemon::run(config, Some(args.listen), || Ok(())),
+        None => gpuslice_daemon::run(config, Some(args.listen), !args.no_arbiter, || Ok(())),
     }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -80,7 +80,8 @@ impl Client {
             Some(_) if self.watch.is_some() => {}
             Some(_) if now < heard_from => self.read_at(heard_from),
             Some((_, swap)) => {
-                self.watch = inbox.watch(&swap.watch_path(), AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CLOSE_WRITE)?;
+                self.watch =
+                    inbox.watch(&swap.watch_path(), AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CLOSE_WRITE)?;
             }
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! The thread that asks the driver what the cards hold beyond the tenants' word. No decision waits for it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,11 @@ impl Gauge {
     pub fn note(&self, has_tenants: bool, has_lent: bool, is_urgent: bool) {
         let mut wishes = lock(&self.wishes);
         let is_first = has_tenants && !wishes.has_tenants;
-        *wishes = Wishes { has_tenants, has_lent: wishes.has_lent || has_lent, is_urgent: wishes.is_urgent || is_urgent || is_first };
+        *wishes = Wishes {
+            has_tenants,
+            has_lent: wishes.has_lent || has_lent,
+            is_urgent: wishes.is_urgent || is_urgent || is_first,
+        };
         if wishes.is_urgent {
             let _ = self.wake.try_send(());
         }

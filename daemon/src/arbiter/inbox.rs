@@ -44,7 +44,8 @@ impl Address {
 impl Inbox {
     pub fn open() -> Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK);
-        let inotify = inotify.context(|| "the arbiter cannot start inotify").map_err(|error| error.with_cure(LIMITS))?;
+        let inotify =
+            inotify.context(|| "the arbiter cannot start inotify").map_err(|error| error.with_cure(LIMITS))?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).context(|| "cannot make an eventfd")?;
         let (sender, messages) = mpsc::channel();
         Ok(Self { inotify, messages, address: Address { messages: sender, wake: wake.into() } })

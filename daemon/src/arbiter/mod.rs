@@ -36,16 +36,7 @@ pub fn run(daemon: &Arc<Daemon>) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
     let (mut session, mut errors) = (None::<Session>, ErrorLog::default());
     loop {
-        let work = |last: Option<Session>| {
-            lock(&daemon.arbiter).waits_for(STATE);
-            if !daemon.take_role(Role::Arbiter, Role::OperatorsArbiter)? {
-                return Ok(None);
-            }
-            let mut session = last.filter(Session::is_current).map_or_else(|| Session::open(daemon), Ok)?;
-            session.work_until(clock::now() + CHECK_EVERY)?;
-            Ok(Some(session))
-        };
-        let outcome = work(session.take()).and_then(|going_on| {
+        let outcome = work(daemon, session.take()).and_then(|going_on| {
             session = going_on;
             session.as_ref().map_or(Ok(()), Session::health)
         });
@@ -55,4 +46,15 @@ pub fn run(daemon: &Arc<Daemon>) -> Result<()> {
             thread::sleep(CHECK_EVERY);
         }
     }
+}
+
+/// Works until it is time to check the role again. `None` if another has that.
+fn work<'a>(daemon: &'a Arc<Daemon>, last: Option<Session<'a>>) -> Result<Option<Session<'a>>> {
+    lock(&daemon.arbiter).waits_for(STATE);
+    if !daemon.take_role(Role::Arbiter, Role::OperatorsArbiter)? {
+        return Ok(None);
+    }
+    let mut session = last.filter(Session::is_current).map_or_else(|| Session::open(daemon), Ok)?;
+    session.work_until(clock::now() + CHECK_EVERY)?;
+    Ok(Some(session))
 }

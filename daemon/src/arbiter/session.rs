@@ -221,8 +221,9 @@ impl<'a> Session<'a> {
 
         let (unread, rung) = (std::mem::take(&mut self.unread), std::mem::take(&mut self.rung));
         let earlier = self.clients.drain(..).zip(self.tenants.drain(..)).enumerate();
-        let identity = |slice: &Slice| (slice.key.clone(), slice.swap);
-        let mut earlier: HashMap<_, _> = earlier.map(|(index, both)| (identity(&both.0.slice), (index, both))).collect();
+        let identity = |slice: &Slice| (slice.key.clone(), slice.swap.map(|file| (file.0, file.1)));
+        let mut earlier: HashMap<_, _> =
+            earlier.map(|(index, both)| (identity(&both.0.slice), (index, both))).collect();
         let mut has_news = false;
         for (slice, parts) in self.records.slices.values().zip(parts) {
             // Each PID namespace has an arbiter of its own.

@@ -88,7 +88,15 @@ impl Allocator {
         }
     }
 
-    pub fn finish(&mut self, job: u64, bytes: u64, outcome: Result<()>, clients: &[Client], tenants: &mut [Tenant], now: Moment) {
+    pub fn finish(
+        &mut self,
+        job: u64,
+        bytes: u64,
+        outcome: Result<()>,
+        clients: &[Client],
+        tenants: &mut [Tenant],
+        now: Moment,
+    ) {
         let has_it = |work: &mut Work| work.job.take_if(|its| its.number == job);
         let Some((job, work)) = self.work.values_mut().find_map(|work| Some((has_it(work)?, work))) else { return };
         let is_done = bytes == job.to;
@@ -132,7 +140,9 @@ impl Job {
             let (bytes, outcome) = if to > from { grow(&file, from, to) } else { shrink(&file, from, to) };
             reply.send(Message::Space { job, bytes, outcome });
         };
-        if let Err(error) = thread::Builder::new().name("swap space".into()).spawn(work).context(|| "cannot start a thread") {
+        if let Err(error) =
+            thread::Builder::new().name("swap space".into()).spawn(work).context(|| "cannot start a thread")
+        {
             address.send(Message::Space { job, bytes: from, outcome: Err(error) });
         }
     }

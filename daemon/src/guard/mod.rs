@@ -32,7 +32,7 @@ use verdict::Excess;
 
 pub use reading::check_driver;
 
-const PAUSE: Duration = Duration::from_millis(400);
+pub const PAUSE: Duration = Duration::from_millis(400);
 /// One process can take exactly what another frees, so even a steady card's processes are listed this often.
 const LIST_EVERY: u32 = 5;
 const PAUSE_TO_CONFIRM: Duration = Duration::from_millis(80);

@@ -59,7 +59,8 @@ impl Cards {
             (known.usable, known.reservable, known.reserves) = (Bytes(0), Bytes(0), Vec::new());
         }
         let lenders = Lenders::new(slices.iter().copied());
-        let parts = slices.iter().map(|slice| (0..slice.gpus.len()).filter_map(|at| self.place(slice, at, &lenders)).collect());
+        let parts =
+            slices.iter().map(|slice| (0..slice.gpus.len()).filter_map(|at| self.place(slice, at, &lenders)).collect());
         let parts = parts.collect();
         self.0.iter_mut().for_each(|known| known.refresh(now));
         parts
@@ -97,7 +98,8 @@ impl Cards {
 
 impl Known {
     fn refresh(&mut self, now: Moment) {
-        let pool = |outsiders| Pool::new(self.memory, self.usable, self.reservable, self.reserves.iter().copied(), outsiders);
+        let pool =
+            |outsiders| Pool::new(self.memory, self.usable, self.reservable, self.reserves.iter().copied(), outsiders);
         let (undisturbed, pool) = (pool(Bytes(0)), pool(self.outsiders));
         let changed = if pool.lendable == self.card.pool.lendable { self.card.changed } else { now };
         let has_guarantees = self.reserves.iter().any(|&reserve| reserve > Bytes(0));

@@ -75,7 +75,8 @@ impl Round<'_> {
         // Another of its processes may need less.
         let with_fixed = |fixed| Amounts { total: fixed, resident: 0, fixed };
         let fixed = self.most(&bounds, seat.allowance.fixed, wanted.fixed, with_fixed);
-        let total = self.most(&bounds, seat.allowance.total, wanted.total, |total| Amounts { total, ..with_fixed(fixed) });
+        let total =
+            self.most(&bounds, seat.allowance.total, wanted.total, |total| Amounts { total, ..with_fixed(fixed) });
         self.grant(index, Amounts { total, resident: 0, fixed }, counted);
         self.seats[index].shortage = Some(shortage);
         self.outcomes[seat.tenant].answered = self.tenants[seat.tenant].asks();
@@ -137,7 +138,8 @@ impl Round<'_> {
         {
             return Some(Shortage::Card);
         }
-        let holding = |other: &Seat| other.holding_for_space(if other.part == seat.part { raised } else { other.cover() });
+        let holding =
+            |other: &Seat| other.holding_for_space(if other.part == seat.part { raised } else { other.cover() });
         let space = space_counted(self.seats_of(seat.tenant).iter().map(holding));
         (space > bounds.space.max(self.space_of(seat.tenant))).then_some(Shortage::SwapSpace)
     }

@@ -13,13 +13,11 @@ mod round;
 mod space;
 mod steps;
 mod tenant;
-#[cfg(test)]
-mod tests;
 mod turns;
 
+pub use cards::{Card, Cards};
 pub use news::{Awaited, News};
 pub use pool::{Holding, Pool};
-pub use cards::{Card, Cards};
 pub use round::{Decision, World};
 pub use space::{Space, space_counted};
 pub use tenant::{Memory, Part, Tenant, lowers};

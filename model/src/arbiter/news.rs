@@ -13,10 +13,20 @@ const LONG_WAIT: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum News {
     /// So much of it is off its cards.
-    SwappedOut { bytes: Bytes },
-    SwappedIn { bytes: Bytes, wake: Duration },
+    SwappedOut {
+        bytes: Bytes,
+    },
+    SwappedIn {
+        bytes: Bytes,
+        wake: Duration,
+    },
     /// It has waited long for so much more room on the card at this position.
-    Waiting { position: usize, bytes: Bytes, waited: Duration, awaited: Awaited },
+    Waiting {
+        position: usize,
+        bytes: Bytes,
+        waited: Duration,
+        awaited: Awaited,
+    },
 }
 
 /// Why a tenant has no room. Others go by their index.
@@ -66,7 +76,9 @@ impl Round<'_> {
         }
         if is_back {
             let bytes = Bytes(std::mem::replace(&mut told.swapped, swapped) - swapped);
-            self.decision.news.push((index, News::SwappedIn { bytes, wake: Duration::from_nanos(counters.last_wake_ns) }));
+            self.decision
+                .news
+                .push((index, News::SwappedIn { bytes, wake: Duration::from_nanos(counters.last_wake_ns) }));
         }
     }
 
@@ -77,16 +89,19 @@ impl Round<'_> {
         if now < since + LONG_WAIT {
             return self.look_again(since + LONG_WAIT);
         }
-        let missing = self.seats_of(index).iter().map(|seat| (seat.need().saturating_sub(seat.held.resident), seat.part));
+        let missing =
+            self.seats_of(index).iter().map(|seat| (seat.need().saturating_sub(seat.held.resident), seat.part));
         let Some((bytes, part)) = missing.max_by_key(|&(bytes, _)| bytes) else { return };
-        let awaited = if memory.turns.wait.is_some() { self.awaited(index, part.card, since) } else { Awaited::Outsiders };
+        let awaited =
+            if memory.turns.wait.is_some() { self.awaited(index, part.card, since) } else { Awaited::Outsiders };
         let news = News::Waiting { position: part.position, bytes: Bytes(bytes), waited: between(since, now), awaited };
         self.decision.news.push((index, news));
         self.tenants[index].memory.told.wait = Some(since);
     }
 
     fn awaited(&self, waiter: usize, card: usize, since: Moment) -> Awaited {
-        let residents = || self.seats_on(card).filter(|seat| seat.tenant != waiter && seat.held.resident > seat.floor());
+        let residents =
+            || self.seats_on(card).filter(|seat| seat.tenant != waiter && seat.held.resident > seat.floor());
         let find = |is_it: &dyn Fn(usize) -> bool| residents().map(|seat| seat.tenant).find(|&other| is_it(other));
         let lacks_space = |other: usize| {
             let tenant = &self.tenants[other];

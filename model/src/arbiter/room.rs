@@ -151,11 +151,15 @@ impl Round<'_> {
 
     /// The driver knows better than any figure. As much as the tenant still has to bring in is always enough.
     fn make_more_room(&mut self, tenant: usize, ahead: &mut [Ahead]) {
-        let is_refused = self.tenants[tenant].says(|report| report.driver_refuses) && self.is_arriving(tenant);
+        let (is_refused, is_arriving) =
+            (self.tenants[tenant].says(|report| report.driver_refuses), self.is_arriving(tenant));
         let (now, turns) = (self.world.now, &mut self.tenants[tenant].memory.turns);
         let first = Refusal { since: now, next: now + MORE_ROOM_EVERY, bytes: FIRST_MORE_ROOM };
-        turns.refusal = is_refused.then(|| turns.refusal.unwrap_or(first));
-        let Some(Refusal { since, next, bytes }) = turns.refusal.filter(|_| !turns.is_asleep()) else { return };
+        // A block that gets in between two refusals does not make the steps small again.
+        turns.refusal = turns.refusal.or(is_refused.then_some(first)).filter(|_| is_arriving);
+        let Some(Refusal { since, next, bytes }) = turns.refusal.filter(|_| is_refused && !turns.is_asleep()) else {
+            return;
+        };
         self.decision.measure = true;
         if now >= next {
             turns.refusal = Some(Refusal { since, next: now + MORE_ROOM_EVERY, bytes: bytes.saturating_mul(4) });
@@ -169,7 +173,8 @@ impl Round<'_> {
             }
             (ahead[card].is_taken, self.is_contested[card]) = (true, true);
             let is_coming = self.seats_on(card).any(|other| other.is_leaving() && !self.is_stuck(other));
-            let may_go = |other: &Seat| other.tenant != tenant && self.keeps_room(other.tenant, tenant, since).is_none();
+            let may_go =
+                |other: &Seat| other.tenant != tenant && self.keeps_room(other.tenant, tenant, since).is_none();
             if is_coming || (now >= next && self.evict(&self.victims(card, may_go), bytes.min(missing)) > 0) {
                 self.tenants[tenant].memory.turns.excuse();
             }
@@ -187,7 +192,8 @@ impl Round<'_> {
     }
 
     fn residents(&self, card: usize) -> Vec<usize> {
-        let matters = |seat: &&Seat| seat.is_leaving() || seat.cover().resident > seat.floor().min(seat.reserve() + RESIDUE);
+        let matters =
+            |seat: &&Seat| seat.is_leaving() || seat.cover().resident > seat.floor().min(seat.reserve() + RESIDUE);
         self.seats_on(card).filter(matters).map(|seat| seat.tenant).collect()
     }
 
@@ -224,7 +230,8 @@ impl Round<'_> {
     /// The card's seats that have anything to give, in the order in which they give it.
     fn victims(&self, card: usize, may_go: impl Fn(&Seat) -> bool) -> Vec<usize> {
         let can_give = |seat: &Seat| seat.allowance.resident > seat.floor() && may_go(seat);
-        let mut victims: Vec<usize> = self.by_card[card].iter().copied().filter(|&seat| can_give(&self.seats[seat])).collect();
+        let mut victims: Vec<usize> =
+            self.by_card[card].iter().copied().filter(|&seat| can_give(&self.seats[seat])).collect();
         victims.sort_by_cached_key(|&seat| self.place_as_victim(self.seats[seat].tenant));
         victims
     }
@@ -234,7 +241,8 @@ impl Round<'_> {
         for &index in victims {
             if missing > 0 {
                 let used = self.used(&self.seats[index]);
-                missing = missing.saturating_sub(std::mem::replace(&mut self.seats[index].allowance.resident, used) - used);
+                missing =
+                    missing.saturating_sub(std::mem::replace(&mut self.seats[index].allowance.resident, used) - used);
             }
         }
         missing

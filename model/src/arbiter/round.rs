@@ -185,9 +185,12 @@ impl<'a> Round<'a> {
             };
             for seat in seats {
                 // The reserve alone is no loan, and must not outlast an update that lowers it.
-                let allowance = seat.allowance.zip(Amounts::all(seat.reserve()), |own, reserve| {
-                    if own > reserve { own } else { 0 }
-                });
+                let allowance = seat.allowance.zip(
+                    Amounts::all(seat.reserve()),
+                    |own, reserve| {
+                        if own > reserve { own } else { 0 }
+                    },
+                );
                 loan.gpus[seat.part.position] = GpuLoan { allowance, shortage: seat.shortage };
             }
             if loan != *old {

@@ -1,7 +1,7 @@
 //! A slice, as the arbiter sees it.
 
-use gpuslice_region::swap::{Amounts, Loan, Report};
 use gpuslice_region::Lending;
+use gpuslice_region::swap::{Amounts, Loan, Report};
 
 use super::news::Told;
 use super::turns::Turns;

@@ -16,7 +16,7 @@ pub(super) const STARVED_AFTER: Duration = Duration::from_secs(60);
 /// One that should be moving, and has not moved [`PROGRESS`] in this time and that of one copy, is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const PROGRESS: u64 = 256 << 20;
-/// For a copy that was not measured.
+/// For a copy that was not measured, on PCIe 4. PCIe 5 takes half as long.
 const BYTES_PER_MS: u64 = 20 << 20;
 /// A waiter that did not use its room is offered it again after a time that doubles up to this.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -125,7 +125,8 @@ impl Round<'_> {
 
     /// It waits for room that its loan does not give.
     pub(super) fn lacks_room(&self, tenant: usize) -> bool {
-        self.tenants[tenant].is_waiting() && self.seats_of(tenant).iter().any(|seat| seat.need() > seat.allowance.resident)
+        self.tenants[tenant].is_waiting()
+            && self.seats_of(tenant).iter().any(|seat| seat.need() > seat.allowance.resident)
     }
 
     /// It has the room that it waits for, and has not filled it yet.
@@ -154,9 +155,15 @@ impl Round<'_> {
         let (asks, is_waiting, space) = (tenant.asks(), tenant.is_waiting(), tenant.allocated);
         let turns = &mut tenant.memory.turns;
 
-        turns.asleep.take_if(|sleep| !is_waiting || now >= sleep.until || asks != sleep.asks || resident > sleep.resident);
+        turns
+            .asleep
+            .take_if(|sleep| !is_waiting || now >= sleep.until || asks != sleep.asks || resident > sleep.resident);
         let has_moved = |last: &mut Progress| {
-            let moved = if is_leaving { last.resident.saturating_sub(resident) } else { resident.saturating_sub(last.resident) };
+            let moved = if is_leaving {
+                last.resident.saturating_sub(resident)
+            } else {
+                resident.saturating_sub(last.resident)
+            };
             last.is_leaving != is_leaving || moved >= PROGRESS || space >= last.space + PROGRESS
         };
         if turns.progress.is_some_and(|last| last.is_leaving && !is_leaving && resident < last.resident) {
@@ -201,7 +208,7 @@ impl Round<'_> {
         // Work that needs no room begins a turn too. So does all work, for an arbiter that has just taken over.
         let begins = !std::mem::replace(&mut turns.was_busy, is_busy) && is_busy;
         if begins && !lacks_room && !is_leaving && !turns.has_turn(now) {
-            let ends = now + turn_after(copy_time(borrowed.unwrap_or(0)));
+            let ends = now + turn_after(copy_time(borrowed.unwrap_or(0)) / 2);
             turns.turn = Some(Turn { queued: now, ends, is_earned: false });
         }
         // If it has work again before it is even out, it was only pausing, as a training does for its next batch.
@@ -220,7 +227,8 @@ impl Round<'_> {
     /// Lower leaves first.
     pub(super) fn place_as_victim(&self, index: usize) -> impl Ord + use<> {
         let tenant = &self.tenants[index];
-        let (turns, still_runs) = (&tenant.memory.turns, tenant.says(|report| report.running) && !self.is_leaving(index));
+        let (turns, still_runs) =
+            (&tenant.memory.turns, tenant.says(|report| report.running) && !self.is_leaving(index));
         // Of two that wait, the one that comes back later.
         let waits = Reverse(turns.wait.map_or(Moment(u64::MAX), |wait| wait.since));
         let idle = self.idle_since(index).unwrap_or(u64::MAX);
