@@ -10,7 +10,7 @@ from torch_rounds import repeat_to_the_bit
 from torchvision.models import resnet50
 
 DEVICE = "cuda"
-BATCH, SIDE = 96, 224
+BATCH, SIDE = 64, 224
 
 
 class Trainer(Tenant):

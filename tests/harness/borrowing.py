@@ -1,6 +1,7 @@
 """Borrowers on one card: starting them, what their slices count, and what to look at when they fail."""
 
 import json
+import re
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -152,18 +153,14 @@ class Lender:
             commands = ("ps --json", "gpus", "events", "ps")
             outputs = pool.map(lambda command: output(*command.split()), commands)
             found = {f"gpuslice {command}": text for command, text in zip(commands, outputs, strict=True)}
-        found["threads"] = "\n".join(
-            f"{name}: {_threads(pid)}"
-            for name, pids in [
-                *(
-                    (tenant.id, descendants(tenant.process.pid))
-                    for tenant in self._tenants
-                    if tenant.process.poll() is None
-                ),
-                ("daemon", list(self.machine.daemons())),
-            ]
-            for pid in pids
-        )
+        living = [tenant for tenant in self._tenants if tenant.process.poll() is None]
+        processes = {pid: tenant.id for tenant in living for pid in descendants(tenant.process.pid)}
+        processes |= self.machine.daemons()
+        threads = (f"{name} {pid}: {_threads(pid)}" for pid, name in processes.items())
+        found["threads"] = "\n".join(line for line in threads if not re.search(": (runc|gpuslice-init) ", line))
+        with suppress(OSError):
+            kernel = self.machine.call(["dmesg"], check=False).stdout
+            found["the driver's messages"] = "\n".join(re.findall(".*NVRM.*", kernel))
         found |= {f"stderr of {tenant.id}": tenant.stderr for tenant in self._tenants}
         for file in (self.machine.state / "daemon.error", self._log):
             with suppress(OSError):
@@ -178,4 +175,4 @@ def _threads(pid: int) -> str:
         with suppress(OSError):
             name, _, rest = (task / "stat").read_text().partition("(")[2].rpartition(") ")
             kinds[f"{name} {rest[0]} {(task / 'wchan').read_text()}"] = None
-    return f"{pid} [{', '.join(kinds)}]"
+    return ", ".join(kinds)

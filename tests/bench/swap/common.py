@@ -20,6 +20,9 @@ def case(name: str, measure: Callable[[Stage, Lender], Iterator[Row]], timeout: 
     """It adds the evidence to OUT/swap.log, and after a failure prints the end of each piece."""
 
     def with_lender(stage: Stage) -> Iterator[Row]:
+        # On a host it is under /run. On ext4, each record that is replaced by a rename would be written out.
+        stage.machine.state.mkdir(exist_ok=True)
+        stage.machine.call(["mount", "-t", "tmpfs", "-o", "mode=755", "gpuslice-bench", stage.machine.state])
         with Lender(stage.machine) as lender:
             try:
                 yield from measure(stage, lender)

@@ -1,7 +1,7 @@
 """Two busy trainings that do not fit together, and so take turns."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 
 from bench.results import Row
@@ -11,8 +11,8 @@ from harness import MiB, frameworks
 from harness.borrowing import PROMPTLY, UNIT, Lender, ask, ask_all
 from harness.rates import MILLISECOND, SECOND, now
 
-ROOM = 16 * UNIT
-SECONDS = 22
+ROOM = 12 * UNIT
+SECONDS = 24
 LEAST_TURNS = 3
 
 
@@ -30,9 +30,9 @@ def in_turns(stage: Stage, lender: Lender) -> Iterator[Row]:
     for trainer in pair:
         ask(trainer, "build", within=IMPORT_SECONDS)
         stage.say(f"{trainer.id} is built")
-    # After this each has been swapped out once, and so has pinned its swap space.
-    for trainer in pair:
-        ask(trainer, "train-to", 6)
+    # A turn's length follows from the last switch, so that must be one with no pinning.
+    for steps, trainer in product((5, 7), pair):
+        ask(trainer, "train-to", steps)
     held = min(entry["gpus"][0]["memory_used_bytes"] for entry in lender.slices(pair))
     assert 2 * held > ROOM, f"two trainings of {held // MiB} MiB would fit"
 
