@@ -83,6 +83,11 @@ def await_space(lender: Lender, *tenants: Session) -> None:
     eventually(lambda: all(map(has_space, lender.slices(tenants))), "they have their swap space")
 
 
+def log(lender: Lender) -> str:
+    """What the limiters and the daemon have said."""
+    return Path(lender.machine.settings["log_file"]).read_text()
+
+
 def peak(lender: Lender) -> int:
     """The most that the simulated card has ever held. A real one keeps no such figure."""
     return 0 if REAL else int(lender.machine.account()["cards"][lender.card.index]["memory_peak_bytes"])

@@ -7,11 +7,13 @@ import subprocess
 import pytest
 
 from harness import BIN, OUT_OF_MEMORY, GiB, MiB, eventually
+from harness.programs import build
 
 pytestmark = pytest.mark.simulated("it is what is tested")
 
 CONTEXT = 500 * MiB
 SECOND = 10**9
+ILLEGAL_ADDRESS = 700
 ON_THE_CARD = [
     *("alloc", "pitch", "default-pool", "pool", "unmapped", "vmm", "vmm-released", "exported"),
     *("array", "mipmap", "graph", "module", "stack", "context", "managed"),
@@ -142,6 +144,61 @@ def test_the_work_of_a_killed_process_ends_with_it(machine):
     eventually(lambda: observer.do("nvml-busy", 0)["percent"] == 100, "NVML shows a busy card")
     program.process.kill()
     eventually(lambda: observer.do("nvml-busy", 0)["percent"] == 0, "NVML shows an idle card")
+
+
+# Once a block of 6 MiB is mapped, it does to it what `MEDDLE` says: unmap, free, allocate and map, by their letters.
+MEDDLER = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+int ioctl(int fd, unsigned long request, char *argument) {
+    int (*next)(int, unsigned long, void *) = dlsym(RTLD_NEXT, "ioctl");
+    static uint32_t alloc[12];
+    static char params[128];
+    if (request == 0xc030462b && ((uint32_t *)argument)[3] == 0x40) {
+        memcpy(alloc, argument, 48);
+        ((void **)alloc)[2] = memcpy(params, ((void **)alloc)[2], 128);
+    }
+    int result = next(fd, request, argument);
+    if (request != 33 || ((uint64_t *)argument)[1] != 6 << 20)
+        return result;
+    char unmap[40];
+    memcpy(unmap, argument, 16);
+    memcpy(unmap + 16, argument + 24, 16);
+    int control = *(int *)(argument + 9248);
+    for (char *step = getenv("MEDDLE"); *step; step++)
+        switch (*step) {
+        case 'u': next(fd, 66, unmap); break;
+        case 'f': next(control, 0xc0104629, (uint32_t[4]){alloc[0], alloc[1], alloc[2]}); break;
+        case 'a': next(control, 0xc030462b, alloc); break;
+        case 'm': next(fd, 33, argument); break;
+        }
+    return result;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "on_card", "fault"),
+    [("u", 6, "not mapped"), ("um", 6, ""), ("f", 6, ""), ("uf", 0, "not mapped"), ("ufam", 6, "garbage")],
+)
+def test_memory_leaves_once_it_is_unmapped_and_freed_and_work_without_it_is_a_fault(machine, steps, on_card, fault):
+    preload = [build(machine.folder / "meddler.so", MEDDLER, "-shared", "-fPIC", "-ldl"), *machine.settings["preload"]]
+    program = machine.outside({"LD_PRELOAD": ":".join(map(str, preload)), "MEDDLE": steps}).with_context()
+
+    program.take(6 * MiB, "vmm")
+
+    assert card(machine)["memory_used_bytes"] == CONTEXT + on_card * MiB
+    assert program.attempt("launch", 1000, 1)["error"] == (ILLEGAL_ADDRESS if fault else 0)
+    assert fault in program.stderr and machine.account()["faults"] == bool(fault)
+
+
+def test_a_small_context_takes_16_mib(new_machine):
+    machine = new_machine("--small-contexts")
+    machine.outside().with_context()
+    assert machine.used() == 16 * MiB
 
 
 def test_the_preloaded_library_needs_no_version_of_glibc():

@@ -18,6 +18,7 @@ from harness.swap_data import (
     Data,
     allocated,
     lending,
+    log,
     peak,
     slice_file,
     with_data,
@@ -189,7 +190,7 @@ def test_while_the_arbiter_is_away_one_borrower_runs_and_the_other_says_why_it_w
 
         with stopped(arbiter(lender.machine)):
             away_data.ask()
-            eventually(lambda: "the arbiter does not answer" in away.stderr, "it says why it waits")
+            eventually(lambda: "the arbiter does not answer" in log(lender), "it says why it waits")
             assert data.is_whole() and not away.has_answered()
 
         assert away_data.answer()
@@ -204,7 +205,7 @@ def test_full_swap_space_refuses_new_memory_and_keeps_the_old(new_machine):
 
         assert late.attempt("take", "alloc", DATA)["error"] == OUT_OF_MEMORY
 
-        assert "swap space has run out" in late.stderr
+        assert "swap space has run out" in log(lender)
         blocks.append(Data(late, UNIT // 4))
         assert all(data.is_whole() for data in blocks * 2)
         assert sum(entry["swap"]["space_bytes"] for entry in lender.machine.json("ps")) <= 9 * UNIT
@@ -225,8 +226,8 @@ def test_a_borrower_whose_room_an_outsider_took_waits_and_says_why(new_machine):
 
         data.ask()
 
-        eventually(lambda: "waiting for GPU memory" in tenant.stderr, "it says why it waits")
-        assert "outside" in tenant.stderr
+        eventually(lambda: "waiting for GPU memory" in log(lender), "it says why it waits")
+        assert "outside" in log(lender)
         assert lender.gpu(tenant)["state"] == "waiting" and not tenant.has_answered()
         outsider.do("free", taken)
         assert data.answer()
@@ -266,7 +267,7 @@ def test_where_the_proof_fails_memory_stays_on_the_card_and_counts(new_machine, 
     with lending(new_machine, *fault.split()) as lender:
         lender.shrink(ROOM_FOR_ONE)
         tenant, data = with_data(lender, "tenant")
-        eventually(lambda: why in tenant.stderr, "it says why it cannot be swapped out")
+        eventually(lambda: why in log(lender), "it says why it cannot be swapped out")
         late = lender.borrower("late", LIMIT).with_context()
 
         assert late.attempt("take", "alloc", DATA)["error"] == OUT_OF_MEMORY
@@ -323,10 +324,13 @@ def test_a_process_that_ends_while_swapped_out_gives_back_its_swap_space(new_mac
 
             if ending == "exec":
                 child.do("exec")
-            else:
-                if ending == "exit after a fork":
-                    child.do("fork")
+            elif ending == "exit":
                 assert child.end()["code"] == 0
+            else:
+                # The driver keeps a dead parent's memory for as long as a child has its descriptors.
+                orphan = tenant.host_pid(child.do("fork")["pid"])
+                assert child.end()["code"] == 0
+                os.kill(orphan, signal.SIGKILL)
 
             await_no_space(swap_file)
         eventually(lambda: lender.gpu(tenant)["memory_used_bytes"] == 0, "nothing is charged")
