@@ -53,7 +53,7 @@ def reserved(machine):
 
 
 def stop(tenant):
-    pid = tenant.host_pid()
+    pid = tenant.host_pid(tenant.do("status")["pid"])
     os.kill(pid, signal.SIGSTOP)
     return lambda: os.kill(pid, signal.SIGCONT)
 

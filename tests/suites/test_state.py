@@ -152,8 +152,7 @@ def test_containers_and_serve_outlast_the_loss_of_the_state_folder(machine, stat
 
 def test_a_container_whose_state_folder_is_lost_stays_limited_and_ends_cleanly(machine, state):
     tenant = machine.bundle(memory="2Gi").start()
-    for ledger in state.glob("slices/*/ledger"):
-        machine.call(["umount", ledger])
+    machine.call(["umount", *state.glob("slices/*/ledger"), *state.glob("slices/*/swap")])
     shutil.rmtree(state)
 
     assert oci.is_held_to(tenant, 2 * GiB)
@@ -174,7 +173,7 @@ def test_records_from_an_earlier_boot_hold_no_room_even_if_their_pids_live(machi
         after,
         symlinks=True,
         dirs_exist_ok=True,
-        ignore=lambda path, names: names if path.endswith("/ledger") else [],
+        ignore=lambda path, names: names if path.endswith(("/ledger", "/swap")) else [],
     )
     same_card = machine.cards[0].uuid, rebooted.cards[0].uuid
     for file in after.rglob("*.json"):

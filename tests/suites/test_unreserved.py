@@ -89,7 +89,9 @@ def test_a_reservation_takes_back_what_several_were_allowed_and_have_not_taken(o
 
     reserved = one_card.run(memory="14Gi").with_context()
 
-    assert sum(tenant.can_take(256 * MiB) for _ in range(4) for tenant in capped) == 3
+    for tenant in capped * 8:
+        tenant.can_take(128 * MiB)
+    assert 2 * GiB - 128 * MiB < sum(map(one_card.charged, capped)) <= 2 * GiB
     assert reserved.can_take(reserved.do("info")["free"] - 64 * MiB)
 
 

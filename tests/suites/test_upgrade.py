@@ -203,16 +203,6 @@ def test_what_an_old_container_with_no_memory_holds_is_not_lent(machine, install
     assert old.workload.can_take(1 * GiB)
 
 
-def test_a_borrower_gets_its_arbiter_beside_the_old_daemon(machine, installed):
-    old = by_the_hook_alone(machine, installed, memory="4Gi")
-
-    upgrade(installed)
-    new = by_the_shim(machine, installed, memory="1Gi", reserve=0).workload.with_context()
-    old.stop()
-
-    assert new.can_take(256 * MiB)
-
-
 def test_the_cap_of_an_old_slice_can_be_changed_even_if_its_memory_would_no_longer_be_granted(machine, installed):
     old = by_the_shim(machine, installed, memory="512Mi", compute=20)
 

@@ -26,11 +26,10 @@ pub enum Role {
     Guard,
     /// A `serve` of the operator's or of systemd's, to which a detached one leaves the guard's role.
     Operator,
-    /// The arbiter that acts.
-    Arbiter = 3,
-    /// The process that keeps a detached `serve` running. Byte 2 is that of an earlier release's, which may still run,
-    /// and would end while borrowers need it.
+    /// The process that keeps a detached `serve` running.
     Supervisor,
+    /// The arbiter that acts.
+    Arbiter,
     /// As `Operator`, for the arbiter's role, which an operator's `serve` may leave to a detached one.
     OperatorsArbiter,
 }

@@ -41,7 +41,9 @@ spec:
             - {name: install, mountPath: /install}
       containers:
         - name: serve
-          command: [gpuslice-node, serve, "--listen=:{{ .Values.metrics.port }}"]
+          # Swap space counts against the arbiter's cgroup, and must get no pod OOM-killed. So the hook starts the arbiter
+          # on the node, outside the kubelet's cgroups.
+          command: [gpuslice-node, serve, --no-arbiter, "--listen=:{{ .Values.metrics.port }}"]
           {{- include "gpuslice.onNode" . | nindent 10 }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
