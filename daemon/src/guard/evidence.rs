@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use gpuslice_host::status::{Observer, SliceStatus};
-use gpuslice_host::store::Store;
+use gpuslice_host::store::{Store, loan};
 use gpuslice_model::slice::Slice;
 use gpuslice_model::units::{Bytes, HostPid};
 use gpuslice_model::unreserved::Limits;
 
+use super::borrowed::Borrowed;
 use super::history::{Allowed, Imports, Limit};
 use super::owners::Owners;
 use super::reading::Reading;
@@ -22,6 +23,10 @@ pub struct Watch {
     imports: Imports,
     /// By the slice's key. `None` before the first look.
     allowed: Option<HashMap<String, Allowed>>,
+    /// The borrowers at the last look, by key, if that read the ledgers.
+    borrowers: HashMap<String, Borrowed>,
+    /// A borrower has more than its allowance. What it says of that can change while no figure of the driver's does.
+    pub has_debtor: bool,
 }
 
 /// A slice on the card, before its ledger is read.
@@ -32,7 +37,15 @@ struct Present<'a> {
     /// The most that its limiter can ever have granted.
     highest_limit: Bytes,
     allowed: Allowed,
+    borrowed: Option<Borrowed>,
     processes: Vec<(HostPid, Bytes)>,
+}
+
+impl Present<'_> {
+    fn is_suspect(&self) -> bool {
+        let allowed = self.borrowed.map_or(self.allowed.bytes, |borrowed| borrowed.allowance + borrowed.overhead);
+        verdict::is_suspect(sum(&self.processes), self.processes.len(), allowed)
+    }
 }
 
 impl Watch {
@@ -44,7 +57,8 @@ impl Watch {
         owners: &'a Owners,
     ) -> Option<(Vec<&'a Slice>, Evidence)> {
         let [before, after] = reading.used;
-        self.imports.note(before, &reading.processes, after);
+        let swaps = |pid| owners.of(pid).is_some_and(|owner| owners.slices[owner].is_borrower());
+        self.imports.note(before, &reading.processes, after, swaps);
         let mut by_owner = HashMap::<Option<usize>, Vec<(HostPid, Bytes)>>::new();
         for (&pid, &seen) in &reading.processes {
             by_owner.entry(owners.of(pid)).or_default().push((pid, seen));
@@ -52,20 +66,41 @@ impl Watch {
         let limits = Limits::new(&owners.slices);
         let present = owners.slices.iter().enumerate().filter_map(|(owner, slice)| {
             let position = slice.gpus.iter().position(|gpu| gpu.uuid == reading.card)?;
-            let limit = limits.most(slice, position).unwrap_or(NO_LIMIT);
-            Some(self.present(slice, position, limit, by_owner.remove(&Some(owner)).unwrap_or_default()))
+            let (gpu, processes) = (&slice.gpus[position], by_owner.remove(&Some(owner)).unwrap_or_default());
+            // One whose loan cannot be read is held to its limit.
+            let loan = gpu.is_borrower().then(|| loan::read(store, slice)).flatten();
+            let borrowed = loan.map(|loan| Borrowed::new(gpu.guaranteed(), &loan, position, processes.len()));
+            let limit = borrowed.map(|borrowed| borrowed.allowance).or_else(|| limits.most(slice, position));
+            Some(Present { borrowed, ..self.present(slice, position, limit.unwrap_or(NO_LIMIT), processes) })
         });
         let present: Vec<Present> = present.collect();
         self.allowed = Some(present.iter().map(|each| (each.slice.key.clone(), each.allowed)).collect());
-        if !present
-            .iter()
-            .any(|each| verdict::is_suspect(sum(&each.processes), each.processes.len(), each.allowed.bytes))
-        {
+        self.has_debtor = present.iter().any(|each| each.borrowed.is_some() && each.is_suspect());
+        let earlier = std::mem::take(&mut self.borrowers);
+        if !present.iter().any(Present::is_suspect) {
             return None;
         }
 
         let observer = Observer::new(store);
-        let slices = present.iter().map(|each| self.on_card(each, &observer.status(each.slice))).collect();
+        let on_card = |each: &Present| {
+            let status = observer.status(each.slice);
+            let plain = self.on_card(each, &status);
+            let Some(borrowed) = each.borrowed else { return plain };
+            // The arbiter too counts one whose ledger cannot be read as keeping what it had.
+            let resident = if status.ledger_damaged { sum(&each.processes) } else { plain.charged };
+            let borrowed = Borrowed { resident: Some(resident), ..borrowed };
+            self.borrowers.insert(each.slice.key.clone(), borrowed);
+            let Borrowed { allowance, credible, overhead, resident } =
+                borrowed.since(earlier.get(&each.slice.key).copied(), sum(&each.processes));
+            SliceOnCard {
+                kept: allowance + overhead,
+                // What it has kept since before it was a borrower is credible too.
+                highest_limit: credible.max(each.allowed.bytes) + overhead,
+                charged: resident.unwrap_or_default() + overhead,
+                ..plain
+            }
+        };
+        let slices = present.iter().map(on_card).collect();
         let outsiders = by_owner.into_values().flatten().map(|(_, seen)| seen).collect();
         Some((present.iter().map(|each| each.slice).collect(), Evidence { used: before.min(after), outsiders, slices }))
     }
@@ -85,7 +120,7 @@ impl Watch {
             Some(None) => Allowed::new(limit, earlier),
             None => Allowed::new(limit, sum(&processes).min(highest_limit)),
         };
-        Present { slice, position, limit, highest_limit, allowed, processes }
+        Present { slice, position, limit, highest_limit, allowed, borrowed: None, processes }
     }
 
     fn on_card(&self, present: &Present, status: &SliceStatus) -> SliceOnCard {
@@ -97,16 +132,20 @@ impl Watch {
         let importers: HashSet<HostPid> = importers.filter_map(|process| process.host_pid).collect();
         // A process may have a slot that could not be read, or not be matched with it. Then the card's total decides.
         let unmatched = (status.ledger_damaged || slots.contains_key(&None)).then_some(Bytes(0));
+        // Only a borrower is believed to have swapped anything out, and any of that may be this process's.
+        let gpu = &status.gpus[position];
+        let swapped = if present.slice.gpus[position].is_borrower() { gpu.memory_swapped_bytes } else { Bytes(0) };
         let process = |&(pid, seen)| {
             let charged = slots.get(&Some(pid)).copied().or(unmatched);
-            let uncharged = if importers.contains(&pid) { seen - charged.unwrap_or_default() } else { Bytes(0) };
+            let uncharged =
+                if importers.contains(&pid) { seen - (charged.unwrap_or_default() - swapped) } else { Bytes(0) };
             Listed { pid, seen, charged, imported: self.imports.of(pid).max(uncharged) }
         };
         SliceOnCard {
             limit: present.limit.now,
             kept: present.allowed.bytes,
             highest_limit: present.highest_limit,
-            charged: status.gpus[position].memory_used_bytes,
+            charged: gpu.memory_used_bytes - swapped,
             listed: present.processes.iter().map(process).collect(),
         }
     }

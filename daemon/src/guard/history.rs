@@ -19,12 +19,22 @@ pub struct Imports {
 
 impl Imports {
     /// Takes a list, and the card's total before and after it was made. All of the first list is of unknown origin.
-    pub fn note(&mut self, before: Bytes, figures: &BTreeMap<HostPid, Bytes>, after: Bytes) {
+    /// Among the processes that `swaps` names, what one gains while another loses it is a swap.
+    pub fn note(
+        &mut self,
+        before: Bytes,
+        figures: &BTreeMap<HostPid, Bytes>,
+        after: Bytes,
+        swaps: impl Fn(HostPid) -> bool,
+    ) {
         let last = |pid: &HostPid| self.processes.get(pid).copied().unwrap_or_default();
         let growth: Bytes = figures.iter().map(|(pid, &seen)| seen - last(pid).0).sum();
         let moved = growth - self.used.map_or(Bytes(0), |used| after - used);
+        let swapped_out: Bytes =
+            figures.iter().filter(|&(&pid, _)| swaps(pid)).map(|(pid, &seen)| last(pid).0 - seen).sum();
         let noted = |(pid, &seen): (&HostPid, &Bytes)| {
             let (earlier, imported) = last(pid);
+            let moved = if swaps(*pid) { moved - swapped_out } else { moved };
             (*pid, (seen, seen.min(imported + moved.min(seen - earlier))))
         };
         self.processes = figures.iter().map(noted).collect();
@@ -79,10 +89,14 @@ mod tests {
 
     /// Each look is the card's total and the figures of processes 0 and 1, in MiB. Gives what 1 may have imported.
     fn imported(looks: &[(u64, [u64; 2])]) -> u64 {
+        imported_if(false, looks)
+    }
+
+    fn imported_if(swaps: bool, looks: &[(u64, [u64; 2])]) -> u64 {
         let mut imports = Imports::default();
         for &(used, figures) in looks {
             let figures = (0..).map(HostPid).zip(figures.map(Bytes::mib)).collect();
-            imports.note(Bytes::mib(used), &figures, Bytes::mib(used));
+            imports.note(Bytes::mib(used), &figures, Bytes::mib(used), |_| swaps);
         }
         imports.of(HostPid(1)).whole_mib()
     }
@@ -98,6 +112,12 @@ mod tests {
         assert_eq!(imported(&[&start[..], &[(9000, [8500, 8500])]].concat()), 8000);
         assert_eq!(imported(&[&start[..], &[(8500, [0, 8500]), (9500, [0, 9500])]].concat()), 8000);
         assert_eq!(imported(&[(0, [0, 0]), (9000, [8500, 8500])]), 8000);
+    }
+
+    #[test]
+    fn what_one_borrower_brings_in_while_another_leaves_is_its_own() {
+        let looks = [(0, [0, 0]), (8500, [8000, 500]), (8500, [500, 8000])];
+        assert_eq!([true, false].map(|swaps| imported_if(swaps, &looks)), [0, 7500]);
     }
 
     #[test]

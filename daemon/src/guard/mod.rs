@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod borrowed;
 mod evidence;
 mod history;
 mod owners;
@@ -114,7 +115,10 @@ impl<'a> Guard<'a> {
             self.owners.forget();
         }
         let is_news = self.owners.refresh(self.store, &(&pids - &self.dying))?;
-        if std::mem::replace(&mut self.looks_again, is_news) || is_news || readings != self.last_readings {
+        // A loan can fall while the card stays as it is.
+        let may_owe = self.watches.values().any(|watch| watch.has_debtor)
+            || (self.steady_looks % LIST_EVERY == LIST_EVERY - 1 && self.owners.slices.iter().any(Slice::is_borrower));
+        if std::mem::replace(&mut self.looks_again, is_news) || is_news || may_owe || readings != self.last_readings {
             self.judge_cards(&readings, may_act);
             (self.last_readings, self.steady_looks) = (readings, 0);
         } else {

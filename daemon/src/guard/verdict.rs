@@ -33,7 +33,7 @@ pub struct SliceOnCard {
     pub kept: Bytes,
     /// The highest limit that it may have had.
     pub highest_limit: Bytes,
-    /// What its ledger counts, shared memory once.
+    /// What its ledger counts, shared memory once, and swapped-out memory not at all.
     pub charged: Bytes,
     pub listed: Vec<Listed>,
 }

@@ -13,6 +13,8 @@ mod round;
 mod space;
 mod steps;
 mod tenant;
+#[cfg(test)]
+mod tests;
 mod turns;
 
 pub use cards::{Card, Cards};

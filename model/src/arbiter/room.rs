@@ -57,7 +57,7 @@ impl Round<'_> {
         let mut ahead = vec![Ahead::default(); self.by_card.len()];
         (0..self.tenants.len()).for_each(|tenant| self.make_more_room(tenant, &mut ahead));
 
-        let waits = |index: usize| Some((index, self.tenants[index].memory.turns.wait?.since));
+        let waits = |index: usize| Some((index, self.tenants[index].memory.turns.waits_since(self.world.now)?));
         let mut queue: Vec<(usize, Moment)> = (0..self.tenants.len()).filter_map(waits).collect();
         queue.sort_by_cached_key(|&(tenant, since)| self.place_in_queue(tenant, since));
         for &(tenant, since) in &queue {

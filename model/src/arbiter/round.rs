@@ -223,7 +223,12 @@ fn seat(index: usize, tenant: &Tenant, part: Part) -> Seat {
     let sound = |amounts: Amounts| if part.lending.swaps { amounts } else { Amounts::all(amounts.total) };
     // A claim to more than it was ever allowed would take room from the others, and the guard would see nothing.
     let held = report.map_or(ceiling.unwrap_or(before), |report| {
-        let held = sound(report.standing).zip(ceiling.unwrap_or(limit), u64::min);
+        let mut most = ceiling.unwrap_or(limit);
+        // The guard cannot tell how much of what it was granted one that must leave still has, and takes its word.
+        if tenant.loan.must_leave {
+            most.resident = most.total;
+        }
+        let held = sound(report.standing).zip(most, u64::min);
         if part.lending.swaps { Amounts { fixed: held.fixed.min(held.resident), ..held } } else { held }
     });
     let asked = report.filter(|_| tenant.is_waiting()).map(|report| sound(report.wanted).zip(limit, u64::min));

@@ -93,6 +93,12 @@ impl Turns {
         self.turn.is_some_and(|turn| now < turn.ends) || self.arriving.is_some()
     }
 
+    /// Since when it counts as waiting. A turn that was earned is whole, so the room to grow in it is earned too.
+    pub fn waits_since(&self, now: Moment) -> Option<Moment> {
+        let earned = self.turn.filter(|turn| turn.is_earned && self.has_turn(now));
+        self.wait.map(|wait| earned.map_or(wait.since, |turn| turn.queued))
+    }
+
     /// It has all the room that it waited for. More room within a turn does not lengthen the turn.
     pub fn admit(&mut self, now: Moment) {
         let Some(Wait { since, served }) = self.wait.take() else { return };
