@@ -126,6 +126,11 @@ impl Borrowing {
         self.row.lock().calls > 0
     }
 
+    /// Whether the loan is a newer one than that with this sequence number, or a call waits.
+    pub fn has_news_since(&self, sequence: u64) -> bool {
+        published::sequence(&self.loan_words) != sequence || self.has_waiting_calls()
+    }
+
     /// Replaces what one call waits for, and gives the number that the arbiter's answer will have.
     pub(super) fn replace_ask(&self, old: Option<Ask>, new: Option<Ask>) -> u64 {
         let mut row = self.row.lock();

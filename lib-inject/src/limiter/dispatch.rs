@@ -4,7 +4,7 @@ use core::ffi::c_int;
 
 use syscalls::Errno;
 
-use super::handler::{CallError, Handler};
+use super::handler::{CallError, Figure, Handler};
 use crate::account::Stop;
 use crate::driver::{DriverCall, Field};
 
@@ -21,15 +21,15 @@ impl Handler<'_> {
             DriverCall::Export { fd, ref objects } => self.export(fd, objects),
             DriverCall::Import { fd, parent, ref objects } => self.import(fd, parent, objects),
             DriverCall::MemoryInfo { subdevice, ref totals, ref free } => self.show_slice(subdevice, |limit, room| {
-                let cut = |figure: &Field<u32>, bytes: u64| {
-                    figure.set(figure.get().min((bytes >> 10).try_into().unwrap_or(u32::MAX)))
+                let change = |kib: &Field<u32>, figure: Figure| {
+                    kib.set((figure(u64::from(kib.get()) << 10) >> 10).try_into().unwrap_or(u32::MAX));
                 };
-                totals.iter().for_each(|figure| cut(figure, limit));
-                free.iter().for_each(|figure| cut(figure, room));
+                totals.iter().for_each(|kib| change(kib, limit));
+                free.iter().for_each(|kib| change(kib, room));
             }),
             DriverCall::HeapInfo { device, total, free } => self.show_slice(device, |limit, room| {
-                total.set(total.get().min(limit));
-                free.set(free.get().min(room));
+                total.set(limit(total.get()));
+                free.set(room(free.get()));
             }),
             DriverCall::Schedule { object, enable, size } => self.schedule(object, enable, size),
             DriverCall::MapForCpu(request) => self.map_for_cpu(request),

@@ -29,6 +29,9 @@ pub struct Handler<'a> {
     pub status: Field<'a, u32>,
 }
 
+/// From the driver's figure in bytes to the slice's.
+pub type Figure<'a> = &'a dyn Fn(u64) -> u64;
+
 /// Why a request did not go through.
 pub enum CallError {
     /// The call itself failed.
@@ -196,15 +199,18 @@ impl Handler<'_> {
         self.gate.restore_time_slice(self.account, group).map_err(|Refused| CallError::Refused(abi::NO_PERMISSION))
     }
 
-    /// Has `rewrite` cut the driver's figures to the slice's limit and its room.
-    pub fn show_slice(&mut self, object: ObjectId, rewrite: impl FnOnce(u64, u64)) -> Result<(), CallError> {
+    /// Has `rewrite` change the driver's totals by the first function, and its figures of free memory by the second.
+    pub fn show_slice(&mut self, object: ObjectId, rewrite: impl FnOnce(Figure, Figure)) -> Result<(), CallError> {
         self.send()?;
         let account = self.account;
         if let Some(gpu) = self.card(object)
             && let Some(limit) = account.region.gpu(gpu).memory_limit
         {
             account.sweep(gpu);
-            rewrite(limit, limit.saturating_sub(account.region.ledger.used(gpu)));
+            let room = limit.saturating_sub(account.region.ledger.used(gpu));
+            // A borrower's neighbours make room for it.
+            let is_borrower = account.swaps(gpu);
+            rewrite(&|total| total.min(limit), &|free| if is_borrower { room } else { free.min(room) });
         }
         Ok(())
     }

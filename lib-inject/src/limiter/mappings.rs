@@ -10,6 +10,7 @@ use syscalls::Errno;
 use super::Limiter;
 use crate::account::Waiter;
 use crate::memory::{GpuSet, Range};
+use crate::sys::{Fd, Registers};
 
 const PAGE: u64 = 4096;
 
@@ -39,8 +40,8 @@ impl Limiter {
     }
 
     /// The program has mapped a file to share it, which may be how the driver shows it an object.
-    #[cfg(feature = "preload")]
-    pub(crate) fn mapped(&self, fd: crate::sys::Fd, registers: crate::sys::Registers) {
+    #[cfg_attr(not(feature = "preload"), allow(dead_code))]
+    pub(crate) fn mapped(&self, fd: Fd, registers: Registers) {
         let _serving = self.serving();
         self.cpu_maps.lock().mapped(fd, registers);
     }

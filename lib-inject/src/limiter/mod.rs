@@ -79,7 +79,9 @@ impl Limiter {
             Some((call, Some(status))) => {
                 if matches!(&call, DriverCall::Alloc(alloc) if matches!(alloc.class, Class::Context)) {
                     self.gate.start(|| libc::spawn(self));
-                    self.start_swap_thread();
+                    // Here too, since the new thread may not run before the context needs its engine.
+                    let has_thread = self.start_swap_thread();
+                    self.swap.lock().has_thread |= has_thread;
                 }
                 let outcome = self.handle(ioctl, status, |handler| handler.serve(&call));
                 self.account.start_robust_futex();
@@ -120,12 +122,12 @@ impl Limiter {
         }
     }
 
-    /// Once the slice is a borrower. It runs the program's allocator, so the caller holds no lock.
-    fn start_swap_thread(&'static self) {
-        if (0..self.account.region.policy().gpus.len()).any(|gpu| self.account.swaps(gpu)) {
-            let mut is_started = self.has_swap_thread.lock();
-            *is_started = *is_started || libc::spawn(Box::leak(Box::new(SwapThread(self))));
-        }
+    /// Once the slice is a borrower. It runs the program's allocator, so the caller holds no lock. Says whether it runs.
+    fn start_swap_thread(&'static self) -> bool {
+        let is_borrower = (0..self.account.region.policy().gpus.len()).any(|gpu| self.account.swaps(gpu));
+        let mut is_started = self.has_swap_thread.lock();
+        *is_started = *is_started || is_borrower && libc::spawn(Box::leak(Box::new(SwapThread(self))));
+        *is_started
     }
 
     /// The config can let such a request pass, but never one that may take memory or make a context.
@@ -174,7 +176,7 @@ fn refuse(status: Option<Field<u32>>) -> Result<c_int, Errno> {
 
 impl Task for Limiter {
     fn run(&'static self) -> ! {
-        self.gate.run(&self.account, || self.start_swap_thread())
+        self.gate.run(&self.account, || _ = self.start_swap_thread())
     }
 }
 

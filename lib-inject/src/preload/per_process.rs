@@ -18,6 +18,8 @@ pub struct PerProcess<T>(AtomicPtr<Owned<T>>);
 struct Owned<T> {
     /// False once a fork has wiped it.
     is_whole: bool,
+    /// The kernel will wipe it.
+    is_wiped_on_fork: bool,
     pid: u32,
     value: T,
 }
@@ -31,6 +33,13 @@ impl<T: Sync> PerProcess<T> {
         Self::own(self.0.load(Acquire))
     }
 
+    /// The same with no system call, for state that a child which shares this memory may share too.
+    pub fn of_this_memory(&self) -> Option<&'static T> {
+        // SAFETY: as in `own`.
+        let wiped = unsafe { self.0.load(Acquire).as_ref() }.filter(|owned| owned.is_whole && owned.is_wiped_on_fork);
+        wiped.map(|owned| &owned.value).or_else(|| self.existing())
+    }
+
     /// `None` only if the process can map no more memory.
     pub fn get(&self, make: impl FnOnce() -> T) -> Option<&'static T> {
         let current = self.0.load(Acquire);
@@ -39,8 +48,9 @@ impl<T: Sync> PerProcess<T> {
             // SAFETY: new pages, large enough. The wipe covers a child that gets its parent's PID in a new
             // namespace; on a kernel without it, the PID alone tells.
             unsafe {
-                let _ = syscall!(Sysno::madvise, fresh.as_ptr(), size_of::<Owned<T>>(), MADV_WIPEONFORK);
-                fresh.write(Owned { is_whole: true, pid: sys::pid(), value: make() });
+                let is_wiped_on_fork =
+                    syscall!(Sysno::madvise, fresh.as_ptr(), size_of::<Owned<T>>(), MADV_WIPEONFORK).is_ok();
+                fresh.write(Owned { is_whole: true, is_wiped_on_fork, pid: sys::pid(), value: make() });
             }
             // If another thread was first, its value serves, and these pages are left unused.
             let _ = self.0.compare_exchange(current, fresh.as_ptr(), AcqRel, Acquire);

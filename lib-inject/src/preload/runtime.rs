@@ -30,13 +30,13 @@ struct Heap(PerProcess<Mutex<Talc<Arenas>>>);
 // nothing of its parent's.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let heap = self.0.get(|| Mutex::new(Talc::new(Arenas)));
+        let heap = self.0.of_this_memory().or_else(|| self.0.get(|| Mutex::new(Talc::new(Arenas))));
         // SAFETY: the caller promises a size above zero.
         heap.and_then(|heap| unsafe { heap.lock().malloc(layout) }.ok()).map_or(null_mut(), NonNull::as_ptr)
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if let Some((heap, block)) = self.0.existing().zip(NonNull::new(block)) {
+        if let Some((heap, block)) = self.0.of_this_memory().zip(NonNull::new(block)) {
             // SAFETY: the caller promises that the block came from `alloc` with this layout.
             unsafe { heap.lock().free(block, layout) };
         }

@@ -78,6 +78,11 @@ impl Channels {
         })
     }
 
+    /// The same, which leaves that work new.
+    pub fn show_new_work(&self) -> bool {
+        self.channels.values().any(|it| it.counter.is_some_and(|counter| counter.register.read(0) != it.last_count))
+    }
+
     /// Only closed channels tell. In doubt, yes.
     pub fn have_unfinished_work(&self, link: Link) -> bool {
         self.live().any(|(&id, _)| link.channel_state(id) != Ok(0))

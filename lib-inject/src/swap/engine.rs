@@ -89,8 +89,8 @@ impl Engine {
     }
 
     /// Adds the lane inwards, and then the one outwards. Neither gets a block of the program's until it has taken one of
-    /// the limiter's own out and back. `doubts_pending_work` has it prove too that new work would show.
-    pub fn add_lane(&mut self, recipe: CopyRecipe, doubts_pending_work: bool) -> Result<(), Failure> {
+    /// the limiter's own out and back. The first also proves that new work would show.
+    pub fn add_lane(&mut self, recipe: CopyRecipe) -> Result<(), Failure> {
         let index = self.lanes.len() as u64;
         let userd_offset = index * lane::USERD;
         let memory = self.host.registers().part(PAGE + index * lane::MEMORY, lane::MEMORY);
@@ -99,7 +99,7 @@ impl Engine {
         };
         let wiring = Wiring { memory, userd, userd_handle: self.userd.handle, userd_offset, doorbell: self.doorbell };
         let mut lane = Lane::new(self.site, recipe, wiring)?;
-        self.prove(&mut lane, doubts_pending_work)?;
+        self.prove(&mut lane)?;
         self.lanes.push(lane);
         Ok(())
     }
@@ -177,21 +177,21 @@ impl Engine {
     }
 
     /// The steps of a swap, on a block with another value in each word.
-    fn prove(&self, lane: &mut Lane, doubts_pending_work: bool) -> Result<(), Failure> {
-        let (host, seed) = (self.host.registers(), self.userd.handle >> 1);
-        let words = || (0..PAGE).step_by(4).zip(seed..);
+    fn prove(&self, lane: &mut Lane) -> Result<(), Failure> {
+        let (host, block) = (self.host.registers(), self.site.page()?);
+        let view = self.site.view(block.handle, PAGE)?;
+        let piece = |way| [piece(way, view.range.address, host.address(), PAGE)];
+        // The handle is new, so the block cannot hold these from an earlier proof.
+        let words = || (0..PAGE).step_by(4).zip(block.handle..);
         words().for_each(|(offset, word)| host.write(offset, word));
-        for _ in 0..2 {
-            let block = self.site.page()?;
-            let view = self.site.view(block.handle, PAGE)?;
-            let piece = |way| piece(way, view.range.address, host.address(), PAGE);
-            if doubts_pending_work && !lane.shows_pending_work(piece(Way::In))? {
-                return Err(Failure::HidesWork);
-            }
-            lane.submit(&[piece(Way::In)]).and_then(|_| lane.finish())?;
-            words().for_each(|(offset, _)| host.write(offset, 0));
-            lane.submit(&[piece(Way::Out)]).and_then(|_| lane.finish())?;
+        if !self.lanes.is_empty() {
+            lane.submit(&piece(Way::In)).and_then(|_| lane.finish())?;
+        } else if !lane.shows_pending_work(&piece(Way::In))? {
+            return Err(Failure::HidesWork);
         }
+        words().for_each(|(offset, _)| host.write(offset, 0));
+        lane.submit(&piece(Way::Out)).and_then(|_| lane.finish())?;
+        self.site.uvm.unmap(view.range.mapping(self.site.card))?;
         if words().all(|(offset, word)| host.read(offset) == word) { Ok(()) } else { Err(Failure::WrongData) }
     }
 }

@@ -105,15 +105,17 @@ impl Lane {
         self.wait(self.submitted)
     }
 
-    /// Whether a closed channel of this card shows work that it has not begun, which `piece` is for this one.
-    pub fn shows_pending_work(&mut self, piece: Piece) -> Result<bool, ControlError> {
+    /// Whether a closed channel of this card shows work that it has not begun, which `pieces` are for this one.
+    pub fn shows_pending_work(&mut self, pieces: &[Piece]) -> Result<bool, ControlError> {
         let (Self { site, channel, .. }, link) = (&*self, self.site.link());
         let (subdevice, channel) = (site.subdevice, *channel);
         link.set_gate(subdevice, &[channel.handle], true)?;
-        let state = self.submit(&[piece]).and_then(|_| link.channel_state(channel));
+        let is_pending = |_| link.channel_state(channel).is_ok_and(|state| state & abi::channel_state::PENDING != 0);
+        // The doorbell may take a moment to arrive.
+        let shows = self.submit(pieces).map(|_| (0..10).any(is_pending));
         link.set_gate(subdevice, &[channel.handle], false)?;
         self.finish()?;
-        Ok(state? & abi::channel_state::PENDING != 0)
+        shows
     }
 }
 

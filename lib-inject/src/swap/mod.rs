@@ -48,7 +48,7 @@ pub struct Swap {
     pub recipes: BTreeMap<ObjectId, CopyRecipe>,
     /// Each with its subdevice, oldest first.
     pub doorbells: Vec<(ObjectId, ObjectId)>,
-    has_thread: bool,
+    pub has_thread: bool,
     /// Something that the limiter cannot close may reach the memory, so none of it moves.
     keeps_all: bool,
     /// While it is set, all channels are closed. Only then can a block be out, or have a copy.
@@ -211,7 +211,7 @@ impl Swap {
         for (&gpu, card) in self.cards.iter_mut().filter(|(gpu, card)| !card.has_failed && account.swaps(**gpu)) {
             let (ledger, index) = (&account.region.ledger, account.region.gpu(gpu).nvml_index);
             let had_engine = card.engine.is_some();
-            match card.make_engine(uvm, !ledger.shows_pending_work(gpu)) {
+            match card.make_engine(uvm) {
                 Ok(()) if had_engine || card.engine.is_none() => {}
                 Ok(()) => {
                     ledger.note_pending_work(gpu);
@@ -235,15 +235,15 @@ impl Swap {
 }
 
 impl Card {
-    fn make_engine(&mut self, uvm: Uvm, doubts_pending_work: bool) -> Result<(), Failure> {
+    fn make_engine(&mut self, uvm: Uvm) -> Result<(), Failure> {
         let Some(Model { device, subdevice, doorbell, userd_flags, ref recipes }) = self.model else { return Ok(()) };
         for &recipe in recipes.iter().skip(self.engine.as_ref().map_or(0, Engine::lanes)) {
             if let Some(engine) = &mut self.engine {
-                engine.add_lane(recipe, false)?;
+                engine.add_lane(recipe)?;
             } else {
                 let site = Site { uvm, card: self.uuid, device, subdevice, node: doorbell.node };
                 let mut engine = Engine::new(site, doorbell.registers, userd_flags)?;
-                engine.add_lane(recipe, doubts_pending_work)?;
+                engine.add_lane(recipe)?;
                 self.engine = Some(engine);
             }
         }

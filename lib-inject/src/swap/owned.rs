@@ -104,8 +104,13 @@ impl Site {
     fn map(self, handle: u32, address: u64, length: u64) -> Result<Range, ControlError> {
         self.uvm.create_range(address, length)?;
         let range = Range { uvm: self.uvm, address, length };
-        self.uvm.map(handle, GpuMapping { address, length, offset: 0, access: Access::full(self.card) })?;
-        Ok(range)
+        self.uvm.map(handle, range.mapping(self.card)).map(|()| range)
+    }
+}
+
+impl Range {
+    pub fn mapping(&self, card: GpuUuid) -> GpuMapping {
+        GpuMapping { address: self.address, length: self.length, offset: 0, access: Access::full(card) }
     }
 }
 

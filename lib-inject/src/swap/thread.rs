@@ -18,9 +18,10 @@ use crate::sys::{self, Mutex, clock};
 const MS: u64 = 1_000_000;
 /// Between two pieces of a long job, so that the program's calls get the lock.
 const YIELD_NS: u64 = MS / 5;
-/// How often a halted process looks for new work: at first, and after a while. Each look reads every channel's counter
-/// over the bus.
-const HALTED_POLL_NS: core::ops::RangeInclusive<u64> = MS..=10 * MS;
+/// How often a process that is swapped out looks for new work. Each look reads every channel's counter over the bus.
+const SWAPPED_POLL_NS: u64 = 14 * MS;
+/// It takes a whole step only after so many looks.
+const LOOKS_PER_STEP: usize = 20;
 const CROWDED_POLL_NS: u64 = 5 * MS;
 const POLL_NS: u64 = 100 * MS;
 const RETRY_NS: u64 = 20 * MS;
@@ -34,6 +35,8 @@ const DEFER_NS: u64 = 1000 * MS;
 enum Next {
     /// Or until there is a new loan.
     Sleep(u64),
+    /// The same, or until there is work. Only a halted process with nothing else to do.
+    Doze(u64),
     /// Pin a chunk for this card, which takes too long to hold the lock for.
     Pin(usize),
 }
@@ -88,6 +91,13 @@ pub fn run(account: &Account, gate: &Gate, swap: &Mutex<Swap>) -> ! {
                 watch.lacks_space = false;
                 borrowing.futex().wait(seen, Some(ns));
             }
+            Next::Doze(ns) => {
+                watch.lacks_space = false;
+                (0..LOOKS_PER_STEP).any(|_| {
+                    borrowing.futex().wait(seen, Some(ns));
+                    borrowing.has_news_since(seen) || swap.lock().channels.show_new_work()
+                });
+            }
             Next::Pin(gpu) => watch.lacks_space = !pin(account, borrowing, swap, gpu),
         }
     }
@@ -135,15 +145,11 @@ impl Step<'_> {
         if !is_wanted && let Some(next) = self.tend_space().or_else(|| self.copy_ahead()) {
             return next;
         }
-        Next::Sleep(match self.swap.halt {
-            Some(_) if self.watch.driver_refuses => RETRY_NS,
-            Some(_) if is_wanted => *HALTED_POLL_NS.end(),
-            Some(halt) => {
-                (self.now.saturating_sub(halt.since) / 100).clamp(*HALTED_POLL_NS.start(), *HALTED_POLL_NS.end())
-            }
-            None if self.loan.crowded => CROWDED_POLL_NS,
-            None => POLL_NS,
-        })
+        match self.swap.halt {
+            Some(_) if is_wanted => Next::Sleep(RETRY_NS),
+            Some(halt) => Next::Doze(if halt.has_left { SWAPPED_POLL_NS } else { CROWDED_POLL_NS }),
+            None => Next::Sleep(if self.loan.crowded { CROWDED_POLL_NS } else { POLL_NS }),
+        }
     }
 
     fn look_for_work(&mut self) {
