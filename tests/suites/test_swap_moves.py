@@ -213,9 +213,9 @@ def test_a_borrower_that_ends_its_context_while_swapped_out_can_begin_again(new_
 def test_a_cap_does_not_open_a_swapped_out_borrower_and_holds_once_it_is_back(new_machine):
     with lending(new_machine, *([] if REAL else ["--cards", "16Gi"])) as lender:
         tenant, data = with_data(lender, "capped", compute=30)
-        tenant.do("launch", SECOND // 25, 5 if REAL else 5000)
 
         for _ in range(3):
+            tenant.do("launch", SECOND // 25, 5)
             lender.gpuslice("suspend", tenant.id)
             # The gate would have opened a few times.
             time.sleep(0.4)
@@ -223,7 +223,7 @@ def test_a_cap_does_not_open_a_swapped_out_borrower_and_holds_once_it_is_back(ne
             assert data.is_whole()
 
         if not REAL:
-            assert_shares(lender.machine, {tenant: 30})
+            assert_shares(lender.machine, {tenant.busy(): 30})
 
 
 def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):

@@ -40,11 +40,11 @@ pub(crate) struct Window(Pages);
 impl Window {
     /// Puts new pages behind `fd`, where the program's next `mmap` finds them.
     pub fn behind(fd: RawFd, length: u64) -> io::Result<Self> {
-        // SAFETY: the name is a C string, and the new descriptor is nobody else's.
+        // SAFETY: the name is a C string, and the new descriptor is nobody else's. glibc 2.17 lacks the wrapper.
         let file = unsafe {
-            match libc::memfd_create(c"gpuslice-sim".as_ptr(), libc::MFD_CLOEXEC) {
+            match libc::syscall(libc::SYS_memfd_create, c"gpuslice-sim".as_ptr(), libc::MFD_CLOEXEC) {
                 -1 => return Err(io::Error::last_os_error()),
-                new => File::from_raw_fd(new),
+                new => File::from_raw_fd(new.try_into().map_err(io::Error::other)?),
             }
         };
         file.set_len(length)?;
