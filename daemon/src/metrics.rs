@@ -137,7 +137,7 @@ impl Scrape {
 
     fn swap(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let mut host = Table { encoder, rows: vec![(Vec::new(), &self.snapshot)] };
-        host.gauge("swap_used_bytes", "The host's memory that swap takes.", |host| {
+        host.gauge("swap_used_bytes", "The swap space that is in use or promised.", |host| {
             bytes(status::swap_space(&host.slices))
         })?;
         host.gauge("swap_max_bytes", "The most that swap may take.", |host| bytes(host.swap_max))?;
@@ -145,7 +145,7 @@ impl Scrape {
         let swapping = self.snapshot.slices.iter().filter_map(|slice| Some((slice, slice.swap.as_ref()?)));
         let rows = swapping.clone().map(|(slice, swap)| (slice_labels(slice, None), (slice, swap)));
         let mut slices = Table { encoder, rows: rows.collect() };
-        slices.gauge("slice_swap_space_bytes", "The host's memory that is set aside for the slice.", |(_, swap)| {
+        slices.gauge("slice_swap_space_bytes", "The slice's part of the swap space.", |(_, swap)| {
             bytes(swap.space_bytes)
         })?;
         slices.rows.retain(|(_, (slice, _))| !slice.ledger_damaged);

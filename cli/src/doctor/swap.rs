@@ -28,13 +28,6 @@ const BEYOND_A_CONTEXT: Bytes = Bytes(PATTERN_SIZE.0 + (32 << 20));
 const SEE_THE_LOG: &str =
     "run a CUDA program under `gpuslice run --reserve 0` with log_level = \"debug\", and read why";
 
-struct Outcome {
-    /// By the driver's word.
-    freed: Bytes,
-    changed_bytes: u64,
-    wake: Duration,
-}
-
 pub fn check(config: &Config, inventory: &Inventory) -> Finding {
     let limit = trial::limit(config, inventory);
     let card = match card_for(config, inventory, limit) {
@@ -47,10 +40,13 @@ pub fn check(config: &Config, inventory: &Inventory) -> Finding {
     };
     let freed = match borrower.swap_out(inventory, &card) {
         Ok(freed) => freed,
-        Err(why) => return Finding::warning(CHECK, format!("a borrower did not leave the card: {why}"), SEE_THE_LOG),
+        Err(why) => {
+            let detail = format!("a borrower did not leave the card: {}", borrower.last_words().unwrap_or(why));
+            return Finding::warning(CHECK, detail, SEE_THE_LOG);
+        }
     };
     match borrower.wake() {
-        Ok((changed_bytes, wake)) => judge(&Outcome { freed, changed_bytes, wake }),
+        Ok((changed_bytes, wake)) => judge(freed, changed_bytes, wake),
         Err(why) => Finding::fault(CHECK, format!("a borrower did not wake: {why}"), SEE_THE_LOG),
     }
 }
@@ -73,14 +69,10 @@ fn card_for(config: &Config, inventory: &Inventory, limit: Bytes) -> Result<Card
     Ok(card)
 }
 
-fn judge(&Outcome { freed, changed_bytes, wake }: &Outcome) -> Finding {
+fn judge(freed: Bytes, changed_bytes: u64, wake: Duration) -> Finding {
     if changed_bytes > 0 {
         let cure = "set max = \"0\" under [swap] in the config file, and report this with the driver's version";
         return Finding::fault(CHECK, format!("{changed_bytes} bytes of a borrower's data changed in a swap"), cure);
-    }
-    if freed < PATTERN_SIZE {
-        let detail = format!("a borrower did not leave the card: the driver shows {freed} freed");
-        return Finding::warning(CHECK, detail, SEE_THE_LOG);
     }
     let wake = time(wake.as_secs_f64());
     Finding::ok(CHECK, format!("a borrower freed {freed} of the card, and read its data back whole in {wake}"))
@@ -127,7 +119,8 @@ impl<'a> Borrower<'a> {
         };
         let before = held()?;
         self.order("suspend")?;
-        Ok(before - held()?)
+        let freed = before - held()?;
+        if freed < PATTERN_SIZE { Err(format!("the driver shows {freed} freed")) } else { Ok(freed) }
     }
 
     /// Says how many bytes have changed, and how long it took to read them all.
@@ -150,11 +143,16 @@ impl<'a> Borrower<'a> {
         if read.as_ref().is_ok_and(|&length| length > 0) {
             return Ok(line);
         }
+        let how = if read.is_ok() { "it has ended".into() } else { format!("no answer in {TIMEOUT:?}") };
+        Err(self.last_words().unwrap_or(how))
+    }
+
+    /// Ends it, and gives what it or its limiter complained of.
+    fn last_words(&mut self) -> Option<String> {
         self.end();
         let mut errors = Vec::new();
-        let _ = self.run.stderr.take().map(|mut stderr| stderr.read_to_end(&mut errors));
-        let how = if read.is_ok() { "it has ended".into() } else { format!("no answer in {TIMEOUT:?}") };
-        Err(last_words(&errors).unwrap_or(how))
+        self.run.stderr.take()?.read_to_end(&mut errors).ok()?;
+        last_words(&errors)
     }
 
     /// `run` passes the signal on, and clears the container away. If it is killed itself, the container ends too.
@@ -188,10 +186,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn changed_data_is_a_fault_and_memory_that_stays_is_no_proof() {
-        let status = |freed, changed_bytes| judge(&Outcome { freed, changed_bytes, wake: Duration::ZERO }).status;
-        assert_eq!(status(PATTERN_SIZE, 0), Status::Ok);
-        assert_eq!(status(Bytes::mib(2), 0), Status::Warning);
-        assert_eq!([status(PATTERN_SIZE, 1), status(Bytes(0), 1)], [Status::Fault; 2]);
+    fn one_changed_byte_is_a_fault() {
+        let status = |changed_bytes| judge(PATTERN_SIZE, changed_bytes, Duration::ZERO).status;
+        assert_eq!([status(0), status(1)], [Status::Ok, Status::Fault]);
     }
 }

@@ -21,6 +21,8 @@ pub enum Column {
     Reserve,
     Swapped,
     Fixed,
+    Wake,
+    Waited,
     Bar,
     MemoryHistory,
     Busy,
@@ -28,8 +30,6 @@ pub enum Column {
     BusyHistory,
     Held,
     Weight,
-    Wake,
-    Waited,
     Refused,
 }
 
@@ -112,11 +112,12 @@ fn card_cell(card: &Card, history: &History, column: Column, width: usize) -> Li
     let (status, total) = (&card.status, card.status.memory_total_bytes);
     match column {
         Column::Name => {
-            let state = status.unusable.clone().unwrap_or_else(|| match status.borrowers {
-                0 => format!("{} reserved", status.memory_reserved_bytes),
-                _ => format!("{} reserved, {} lent", status.memory_reserved_bytes, status.memory_lent_bytes),
-            });
-            let (number, state) = (format!("GPU {}", status.nvml_index), format!("  {state}"));
+            let state = status.unusable.clone().unwrap_or_else(|| format!("{} reserved", status.memory_reserved_bytes));
+            let (number, mut state) = (format!("GPU {}", status.nvml_index), format!("  {state}"));
+            let lent = format!(", {} lent", status.memory_lent_bytes);
+            if status.borrowers > 0 && number.len() + state.len() + lent.len() <= width {
+                state += &lent;
+            }
             let name = Some(format!("  {}", printable(&status.name)));
             let name = name.filter(|name| number.len() + name.len() + state.len() <= width).unwrap_or_default();
             Line::from(vec![number.bold().cyan(), name.bold(), state.into()])

@@ -36,6 +36,8 @@ const COLUMNS: [(Column, u16, usize); 17] = [
 ];
 /// Names get this much before the columns of figures are joined by the others.
 const ROOMY_NAME: u16 = 24;
+/// And this much before the later columns, where a card's name also says what is lent.
+const NAME_WITH_LENT: u16 = 38;
 const SPACING: u16 = 1;
 /// Events get a part of the screen from this height on.
 const HEIGHT_FOR_EVENTS: u16 = 20;
@@ -117,7 +119,8 @@ fn columns(width: u16, has_swap: bool) -> Vec<(Column, u16)> {
     for (column, least, most) in COLUMNS.into_iter().filter(|(column, ..)| has_swap || !column.is_for_swap()) {
         let for_name = match column {
             Column::Name | Column::Used | Column::Limit | Column::State | Column::Busy | Column::Cap => 0,
-            _ => ROOMY_NAME - COLUMNS[0].1,
+            Column::Swapped | Column::Refused | Column::Bar | Column::Wake => ROOMY_NAME - COLUMNS[0].1,
+            _ => (if has_swap { NAME_WITH_LENT } else { ROOMY_NAME }) - COLUMNS[0].1,
         };
         if column != Column::Name && left < least + SPACING + for_name {
             break;
@@ -126,7 +129,7 @@ fn columns(width: u16, has_swap: bool) -> Vec<(Column, u16)> {
         chosen.push((column, least.min(width), most));
     }
     // The name has the first claim on what is left, and then each column that can grow has a turn.
-    let first_claim = left.min(2 * (ROOMY_NAME - COLUMNS[0].1));
+    let first_claim = left.min(if has_swap { NAME_WITH_LENT - COLUMNS[0].1 } else { 2 * (ROOMY_NAME - COLUMNS[0].1) });
     chosen[0].1 += first_claim;
     left -= first_claim;
     for turn in (0..chosen.len()).cycle().take(chosen.len() * HISTORY) {
@@ -143,7 +146,7 @@ fn draw_events(frame: &mut Frame, area: Rect, events: &[Event]) {
     let line = |event: &Event| {
         let colour = match event.kind {
             Kind::Killed | Kind::OverLimit => Color::Red,
-            Kind::Refused | Kind::OutOfMemory => Color::Yellow,
+            Kind::Refused | Kind::OutOfMemory | Kind::Waiting => Color::Yellow,
             _ => Color::Reset,
         };
         let clock = printable(event.time.get(11..19).unwrap_or_default());

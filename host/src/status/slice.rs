@@ -160,7 +160,7 @@ impl<'a> Observer<'a> {
             is_borrower: gpu.is_borrower(),
         });
         let swap = (slice.is_borrower() || state != State::Running)
-            .then(|| SwapStatus::new(&report, &loan::read(self.store, slice).unwrap_or_default()));
+            .then(|| SwapStatus::new(slice, &report, &loan::read(self.store, slice).unwrap_or_default()));
         SliceStatus {
             id: slice.id.clone(),
             key: slice.key.clone(),
@@ -209,7 +209,7 @@ impl<'a> Observer<'a> {
     }
 }
 
-/// The host's memory that is set aside for these slices.
+/// What these slices count against `[swap] max`.
 pub fn swap_space(slices: &[SliceStatus]) -> Bytes {
     slices.iter().filter_map(|slice| slice.swap.as_ref()).map(|swap| swap.space_bytes).sum()
 }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use gpuslice_model::arbiter::{Holding, space_counted};
+use gpuslice_model::slice::Slice;
 use gpuslice_model::units::Bytes;
-use gpuslice_region::swap::{Loan, Report};
+use gpuslice_region::swap::{Amounts, Loan, Report};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::VariantArray)]
@@ -22,7 +24,7 @@ pub enum State {
 /// The counts and times are sums over the slice's processes, the dead too.
 #[derive(Debug, Clone, Serialize)]
 pub struct SwapStatus {
-    /// The host's memory that is set aside for it.
+    /// What it counts against `[swap] max`, whether or not the host has allocated that yet.
     pub space_bytes: Bytes,
     pub swap_outs: u64,
     pub swap_ins: u64,
@@ -51,10 +53,17 @@ impl State {
 }
 
 impl SwapStatus {
-    pub(super) fn new(report: &Report, loan: &Loan) -> Self {
+    pub(super) fn new(slice: &Slice, report: &Report, loan: &Loan) -> Self {
+        // Not by its allowance, whose unused part is taken back before anyone is refused.
+        let holdings = slice.gpus.iter().zip(report.gpus).enumerate().map(|(position, (gpu, has))| Holding {
+            reserve: gpu.guaranteed(),
+            swaps: gpu.is_borrower(),
+            amounts: Amounts::all(has.standing.total.min(slice.highest_memory(position).0)),
+            processes: has.processes,
+        });
         let (counters, seconds) = (report.counters, |ns| Duration::from_nanos(ns).as_secs_f64());
         Self {
-            space_bytes: Bytes(loan.space),
+            space_bytes: Bytes(space_counted(holdings).max(loan.space)),
             swap_outs: counters.swap_outs,
             swap_ins: counters.swap_ins,
             wake_seconds: seconds(counters.wake_ns),
