@@ -1,4 +1,4 @@
-"""Two tenants share a card: the host's own if it has one, and else a simulated one. `make demo` runs this as root.
+"""Tenants share a card and swap: the host's own if it has one, and else a simulated one. `make demo` runs this as root.
 
 It uses nothing of the harness, so that it runs on Python 3.8.
 """
@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-BIN = Path(__file__).resolve().parents[1] / "target/release"
+BIN = Path(os.environ.get("GPUSLICE_TEST_BIN") or Path(__file__).resolve().parents[1] / "target/release")
 MiB = 1 << 20
 SECOND = 10**9
 KERNEL_NS = 5_000_000
@@ -87,11 +87,7 @@ def choose_driver(cleanup: ExitStack) -> str:
     return "the SIMULATED driver, as nvidia-smi finds no GPU here"
 
 
-def demo(cleanup: ExitStack) -> None:
-    driver = choose_driver(cleanup)
-    say(f"This runs on {driver}")
-    gpuslice("gpus")
-
+def show_limits(cleanup: ExitStack) -> None:
     say("Two containers get slices of one card, and each takes its slice for the whole card")
     small = Tenant(cleanup, "demo-small", "--memory", "1Gi", "--compute", "20")
     large = Tenant(cleanup, "demo-large", "--memory", "2Gi", "--compute", "60")
@@ -116,6 +112,55 @@ def demo(cleanup: ExitStack) -> None:
     print(f"{small.name}: got 1024 MiB more")
     show_shares([small, large])
 
+
+def first_card() -> Any:
+    return json.loads(subprocess.check_output([BIN / "gpuslice", "gpus", "--json"]))[0]
+
+
+def why_no_swap() -> str:
+    card = first_card()
+    if card["slices"] or card["memory_free_bytes"] < 3 * 1024 * MiB:
+        return "it would reserve most of GPU 0, which others use"
+    if card["host_swap_max_bytes"] - card["host_swap_used_bytes"] < 3 * 1024 * MiB:
+        return "it needs 3 GiB of swap space"
+    borrow = [str(BIN / "gpuslice"), "run", "--devices=0", "--memory=1Gi", "--reserve=0", "--", "true"]
+    tried = subprocess.run(borrow, capture_output=True, text=True, check=False)
+    return tried.stderr.strip() if tried.returncode else ""
+
+
+def show_swap(cleanup: ExitStack) -> None:
+    if why := why_no_swap():
+        say(f"Swap is left out: {why}")
+        return
+    say("A server is guaranteed all of the card but 1.75 GiB, which is room for one model")
+    Tenant(cleanup, "demo-server", "--memory", f"{first_card()['memory_free_bytes'] // MiB - 1792}Mi")
+
+    say("Three models borrow that room, and each is swapped out when the next one needs it")
+    models = []
+    for number, letter in enumerate("abc", 1):
+        model = Tenant(cleanup, f"demo-model-{letter}", "--memory", "1Gi", "--reserve", "0")
+        block = model.do("take", "alloc", 448 * MiB)["block"]
+        model.do("write", block, number)
+        print(f"{model.name}: got 448 MiB, and wrote {number}")
+        models.append((model, block, number))
+
+    say("Each is asked in turn, and wakes with its data")
+    for model, block, number in models:
+        reply = model.do("read", block)
+        if reply["byte"] != number:
+            sys.exit(f"demo: {model.name} wrote {number} and read {reply['byte']}")
+        print(f"{model.name}: read {reply['byte']} after {reply['ns'] // 10**6} ms", flush=True)
+    gpuslice("ps")
+    gpuslice("gpus")
+
+
+def demo(cleanup: ExitStack) -> None:
+    driver = choose_driver(cleanup)
+    say(f"This runs on {driver}")
+    gpuslice("gpus")
+    for show in (show_limits, show_swap):
+        with ExitStack() as tenants:
+            show(tenants)
     say(f"That was {driver}")
 
 

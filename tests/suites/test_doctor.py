@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from harness import BIN
+from harness import BIN, eventually
 
 
 def examine(machine, engine="docker", program=(BIN / "gpuslice",)):
@@ -21,19 +22,74 @@ def examine(machine, engine="docker", program=(BIN / "gpuslice",)):
     return findings
 
 
+def assert_nothing_is_left(machine):
+    assert machine.json("ps") == []
+    eventually(lambda: not machine.daemons(), "the daemon has ended")
+    assert str(machine.state) not in Path("/proc/self/mounts").read_text()
+
+
 def only_fault(findings, check):
     (fault,) = (finding for finding in findings if finding["status"] == "fault")
     assert fault["check"] == check, fault
     return fault
 
 
-def test_a_sound_host_passes_with_a_container_that_is_refused_past_its_limit(machine):
+def test_a_sound_host_passes_with_a_container_that_is_refused_past_its_limit_and_one_that_swaps(machine):
     machine.env |= {"GPUSLICE_CONFIG": os.path.relpath(machine.config), "CUDA_VISIBLE_DEVICES": ""}
     findings = examine(machine)
     assert {finding["status"] for finding in findings} == {"ok"}, findings
     assert {"driver", "devices", "runtime", "docker"} < {finding["check"] for finding in findings}
-    assert findings[-1]["check"] == "container" and "refused" in findings[-1]["detail"]
-    assert machine.json("ps") == []
+    container, swap = findings[-2:]
+    assert container["check"] == "container" and "refused" in container["detail"]
+    assert swap["check"] == "swap" and "whole" in swap["detail"]
+    assert_nothing_is_left(machine)
+    kinds = [event["kind"] for event in machine.json_lines("events") if event["id"].startswith("doctor-")]
+    assert "swapped_out" in kinds and kinds[-1] == "released"
+
+
+@pytest.mark.simulated("it needs other drivers, and a host with one card")
+@pytest.mark.parametrize(
+    ("options", "settings", "words"),
+    [
+        (["--driver-version", "535.183.01"], {}, "swap is not available: driver 535.183.01"),
+        ([], {"placement": {"overcommit": 2}}, "swap is not available: with overcommit"),
+        ([], {"swap": {"max": 0}}, "swap is not available: this host has no swap space"),
+        ([], {"swap": {"max": "256Mi"}}, "not tried: it needs 1 GiB of swap space"),
+        ([], {"max_request": {"memory": "576Mi"}}, "not tried: max_request"),
+    ],
+)
+def test_a_host_that_cannot_swap_passes_and_is_told_why(new_machine, options, settings, words):
+    machine = new_machine(*options)
+    machine.configure(**settings)
+    *others, swap = examine(machine)
+    assert {finding["status"] for finding in others} == {"ok"}, others
+    assert swap["status"] == "skipped" and words in swap["detail"]
+
+
+@pytest.mark.simulated("it needs a faulty driver")
+def test_a_borrower_that_cannot_leave_the_card_is_a_warning_with_the_limiters_reason(new_machine):
+    machine = new_machine("--bad-copies")
+    swap = examine(machine)[-1]
+    assert swap["status"] == "warning" and "did not leave" in swap["detail"] and "came back changed" in swap["detail"]
+    assert_nothing_is_left(machine)
+
+
+@pytest.mark.simulated("it needs cards that one small borrower fills")
+@pytest.mark.parametrize(("cards", "status"), [("1280Mi", "skipped"), ("1280Mi,4Gi", "ok")])
+def test_no_tenant_is_swapped_out_for_its_containers(new_machine, cards, status):
+    machine = new_machine("--cards", cards)
+    tenant = machine.run(memory="1Gi", reserve=0, devices=0).with_context()
+    assert [finding["status"] for finding in examine(machine)[-2:]] == [status] * 2
+    assert machine.slice(tenant.id)["swap"]["swap_outs"] == 0
+
+
+def test_one_that_is_killed_beside_its_borrower_leaves_nothing(machine):
+    command = [BIN / "gpuslice", "doctor", "--engine=docker", "--engine-config", machine.folder / "none"]
+    doctor = machine.start(command).process
+    eventually(lambda: any(event["id"].startswith("doctor-") for event in machine.json_lines("events")), "it borrows")
+    doctor.kill()
+    eventually(lambda: machine.json("ps") == [], "the borrower has ended")
+    assert_nothing_is_left(machine)
 
 
 @pytest.mark.simulated("it needs a faulty driver")
@@ -81,6 +137,7 @@ def test_a_broken_config_is_named_with_its_line(machine):
         ({"compute": 80}, {"compute": 50}, "default_request is refused: compute=80"),
         ({"priority": "high"}, {"priority": "normal"}, "default_request is refused: priority=high"),
         ({"memory": "9Ti"}, {}, "default_request is refused: memory=9Ti"),
+        ({"memory": "8Gi", "reserve": "4Gi"}, {"reserve": "1Gi"}, "default_request is refused: a reserve of 4 GiB"),
         ({}, {"memory": "100Mi"}, "no request fits max_request"),
     ],
 )
@@ -89,7 +146,9 @@ def test_a_default_request_that_would_be_refused_is_a_fault(machine, default, mo
     assert words in only_fault(examine(machine), "requests")["detail"]
 
 
-@pytest.mark.parametrize("most", [{"compute": 50}, {"memory": "768Mi", "weight": 50, "priority": "low", "count": 1}])
+@pytest.mark.parametrize(
+    "most", [{"compute": 50}, {"reserve": 0}, {"memory": "768Mi", "weight": 50, "priority": "low", "count": 1}]
+)
 def test_a_valid_max_request_passes_with_a_container_that_keeps_to_it(machine, most):
     machine.configure(max_request=most)
     findings = examine(machine)

@@ -6,6 +6,7 @@ import re
 import resource
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, SLACK, TIMEOUT, GiB, eventually, prometheus
+from harness import BIN, SLACK, TIMEOUT, GiB, MiB, eventually, prometheus
 from harness.daemon import Daemon, free_address, get
 from harness.engines import tools
 from harness.nvml import Nvml
@@ -36,6 +37,16 @@ def promtool():
 
 def ruin_ledger(tenant):
     Path(f"/proc/{tenant.host_pid()}/root/dev/gpuslice/ledger").write_bytes(b"ruined")
+
+
+def crowd(machine):
+    """Nearly fills the swap space, and leaves a borrower waiting for one that is stopped."""
+    machine.configure(swap={"max": "1536Mi"})
+    waiter, stopped = (machine.run(memory="1Gi", reserve=0) for _ in range(2))
+    block = waiter.with_context().take(200 * MiB)
+    stopped.with_context().take(200 * MiB)
+    os.kill(stopped.host_pid(stopped.do("status")["pid"]), signal.SIGSTOP)
+    waiter.send("read", block)
 
 
 def test_the_metrics_agree_with_the_card_and_end_with_the_slice(machine):
@@ -66,6 +77,40 @@ def test_the_metrics_agree_with_the_card_and_end_with_the_slice(machine):
     assert capped.id not in daemon.scrape()
 
 
+def test_the_metrics_follow_a_borrower_off_the_card_and_back(machine):
+    machine.configure(swap={"max": "4Gi"})
+    daemon = Daemon(machine)
+    plain = machine.run(memory="2Gi", devices=1).with_context()
+    tenant = machine.run(memory="2Gi", reserve="128Mi", devices=0).with_context()
+    block = tenant.take(256 * MiB)
+
+    def of_slice(name, **labels):
+        return daemon.value(f"slice_{name}", slice=tenant.id, **labels)
+
+    def states():
+        return [each.labels["state"] for each in daemon.samples() if "state" in each.labels and each.value]
+
+    used = of_slice("memory_used_bytes")
+    assert (states(), of_slice("last_wake_seconds")) == (["running"], None)
+    assert of_slice("memory_reserved_bytes") == daemon.value("gpu_memory_reserved_bytes", gpu=0) == 128 * MiB
+    assert daemon.value("gpu_memory_lent_bytes", gpu=0) == pytest.approx(used - 128 * MiB, abs=32 * MiB)
+    assert [daemon.value("gpu_borrowers", gpu=gpu) for gpu in (0, 1)] == [1, 0]
+    assert daemon.value("slice_memory_reserved_bytes", slice=plain.id) == 2 * GiB
+
+    machine.gpuslice("suspend", tenant.id)
+    swapped = of_slice("memory_swapped_bytes")
+    assert states() == ["suspended"] and swapped > 256 * MiB
+    assert of_slice("memory_fixed_bytes") == of_slice("memory_used_bytes") - swapped
+    assert daemon.value("gpu_memory_swapped_bytes", gpu=0) == swapped
+    assert swapped <= of_slice("swap_space_bytes") == daemon.value("swap_used_bytes")
+    assert daemon.value("swap_max_bytes") == 4 * GiB
+
+    machine.gpuslice("resume", tenant.id)
+    tenant.do("read", block)
+    eventually(lambda: (states(), of_slice("swap_ins_total")) == (["running"], 1), "it shows as woken")
+    assert of_slice("swap_outs_total") == 1 and of_slice("wake_seconds_total") == of_slice("last_wake_seconds") > 0
+
+
 def test_pods_go_by_namespace_pod_and_container(machine):
     main, _ = (machine.pod_container(f"team/job/{name}", memory="4Gi").start() for name in ("main", "side"))
     main.with_context().take(1 * GiB)
@@ -92,6 +137,11 @@ def test_promtool_passes_the_metrics_and_the_rules(machine, promtool):
     daemon = Daemon(machine)
     scrapes = [daemon.scrape()]
     machine.pod_container(f"team/{ODD_NAME}/main", memory="2Gi", compute=50).start().with_context()
+    borrower = machine.run(memory="1Gi", reserve=0).with_context()
+    block = borrower.take(2 * MiB)
+    for command in ("suspend", "resume"):
+        machine.gpuslice(command, borrower.id)
+    borrower.do("read", block)
     scrapes.append(daemon.scrape())
 
     for scrape in scrapes:
@@ -106,7 +156,8 @@ def test_promtool_passes_the_metrics_and_the_rules(machine, promtool):
 
 @pytest.mark.usefixtures("promtool")
 def test_a_real_prometheus_answers_each_query_of_the_dashboard_and_raises_each_alert(new_machine):
-    machine, strict = new_machine(), new_machine()
+    machine, strict, crowded = new_machine(), new_machine(), new_machine("--cards", "1280Mi")
+    crowd(crowded)
     bundle = machine.pod_container(f"team/{ODD_NAME}/main", memory="16Gi", compute=50, devices=0)
     tenant = bundle.start().with_context().busy()
     vandal, rogue, victim = machine.run(memory="1Gi"), machine.run(memory="1Gi"), strict.run(memory="1Gi")
@@ -116,6 +167,7 @@ def test_a_real_prometheus_answers_each_query_of_the_dashboard_and_raises_each_a
         each.with_context()
     rogue.take(1 * GiB)
     daemons = [Daemon(machine, "--guard", "report"), Daemon(strict), Daemon(machine, wrapper=OWN_PID_NAMESPACE)]
+    daemons.append(Daemon(crowded))
     server = prometheus.Prometheus(machine, [*(daemon.address for daemon in daemons), free_address()], RULES)
 
     def scraped(daemon):

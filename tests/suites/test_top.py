@@ -1,13 +1,14 @@
 """`gpuslice top`, in tmux."""
 
 import os
+import re
 import select
 import shutil
 import signal
 
 import pytest
 
-from harness import BIN, TIMEOUT, GiB, eventually
+from harness import BIN, TIMEOUT, GiB, MiB, eventually
 from harness.common import descendants
 from harness.terminal import Terminal
 
@@ -42,10 +43,30 @@ def test_it_follows_cards_slices_processes_and_refusals(machine):
     assert screen.index("GPU 0") < screen.index("GPU 1 ") < screen.index("team/job")
     assert "4 GiB reserved" in row(screen, "GPU 1 ")
     assert all(figure in row(screen, "team/job") for figure in ("2.4 GiB 4 GiB", "30%", "▄"))
+    assert "STATE" not in screen and "swap" not in screen
     terminal.press("p")
     eventually(lambda: "workload" not in terminal.screen(), "the processes are hidden")
     tenant.end()
     terminal.wait_for("no slices", "released")
+
+
+def test_it_follows_borrowers_off_the_card_and_back(new_machine):
+    machine = new_machine("--cards", "1408Mi")
+    first = machine.run(name="first", memory="1Gi", reserve=0).with_context()
+    block = first.take(256 * MiB)
+    terminal = top(machine)
+    terminal.wait_for("STATE", "running", " lent", "1 slice, swap ")
+
+    machine.run(name="second", memory="1Gi", reserve=0).with_context().take(256 * MiB)
+    eventually(lambda: "first swapped" in row(terminal.screen(), "first"), "the first shows as swapped")
+    assert "○" in row(terminal.screen(), "first")
+    first.do("read", block)
+    terminal.wait_for("swapped in")
+    eventually(lambda: re.match(r"first running .* [\d.]+m?s [\d.]+m?s ", row(terminal.screen(), "first")), "it woke")
+
+    terminal.resize(80, 24)
+    eventually(lambda: "WAITED" not in terminal.screen(), "the screen is drawn anew")
+    terminal.wait_for("STATE", "SWAPPED", "second")
 
 
 def test_a_small_terminal_keeps_the_figures_and_scrolls(machine):

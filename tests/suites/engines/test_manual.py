@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -17,9 +18,9 @@ from harness.terminal import Terminal
 
 DOCS = tools.CHECKOUT / "docs"
 # Commands that change nothing, and whose output comes right once the containers have caught up.
-WATCHING = ("docker logs", "docker exec small nvidia-smi", "sudo gpuslice gpus")
-# What differs from run to run, in this order: UUIDs, IDs, PIDs, and in `top` the histories and the refusals.
-VARYING = (r"GPU-[0-9a-f-]+", r"\b[0-9a-f]{12,64}\b", r"\b\d+:\d+\b", "[▁-█]+", r"(?<= 100) +\d+")
+WATCHING = ("docker logs", "docker exec small nvidia-smi", "sudo gpuslice gpus", "sudo gpuslice ps")
+# What differs from run to run, in this order: UUIDs, IDs, PIDs, in `top` the histories and the refusals, and times.
+VARYING = (r"GPU-[0-9a-f-]+", r"\b[0-9a-f]{12,64}\b", r"\b\d+:\d+\b", "[▁-█]+", r"(?<= 100) +\d+", r"\b[\d.]+m?s\b")
 
 pytestmark = pytest.mark.skipif(not DOCS.exists(), reason="needs the whole checkout")
 
@@ -46,12 +47,16 @@ def shows(output, expected):
 
 
 def python_image():
-    """Stands in for `python:3-slim`: this host's Python, with as much of its library as `ctypes` needs."""
+    """Stands in for `python:3-slim`: this host's Python, with as much of its library as `ctypes` and `signal` need."""
     python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     extensions = [*library.glob("lib-dynload/_ctypes.*"), *library.glob("lib-dynload/_struct.*")]
     linked = subprocess.run(["ldd", python, *extensions], capture_output=True, text=True, check=True).stdout
     files = [python, *extensions, *map(Path, re.findall(r"(/\S+) \(0x", linked))]
-    files += [file for pattern in ("*.py", "ctypes/*.py", "encodings/*.py") for file in library.glob(pattern)]
+    files += [
+        file
+        for pattern in ("*.py", "collections/*.py", "ctypes/*.py", "encodings/*.py")
+        for file in library.glob(pattern)
+    ]
     copies = {str(file)[1:]: file for file in files}
     return Image("python", {**images.workload(), **copies, "bin/python": PurePosixPath(python)})
 
@@ -67,6 +72,7 @@ class Reader:
         (self.folder / "target").mkdir(parents=True)
         (self.folder / "target/release").symlink_to(BIN)
         (self.folder / "leak.py").write_text(*blocks("getting-started.md", "python"))
+        (self.folder / "model.py").write_text(*blocks("guides/many-models.md", "python"))
         path = f"{tools.debian('docker')}/usr/bin:/usr/local/bin:{os.environ['PATH']}"
         self.env = {"PATH": path, "DOCKER_HOST": self.docker.address}
 
@@ -99,7 +105,8 @@ class Reader:
 
 
 @pytest.fixture
-def reader(machine):
+def reader(new_machine, request):
+    machine = new_machine(*getattr(request, "param", ()))
     for program in ("apt-get", "unshare", "nsenter", "ip", "tmux"):
         if not shutil.which(program):
             pytest.skip(f"needs {program}")
@@ -112,6 +119,23 @@ def test_getting_started_prints_what_the_page_shows(reader):
     assert len(walk) == (DOCS / "getting-started.md").read_text().count("\n$ ")
     for command, expected in walk:
         reader.follow(command, expected)
+
+
+@pytest.mark.simulated("the guide's sizes are for a small card")
+@pytest.mark.parametrize("reader", [["--cards", "1536Mi"]], indirect=True, ids=["small card"])
+def test_the_guide_to_many_models_prints_what_the_page_shows(reader):
+    page, machine = "guides/many-models.md", reader.host.machine
+    reader.host.gpuslice("install", "docker")
+    reader.docker.reload()
+    reader.env |= {"PATH": f"{BIN}:{reader.env['PATH']}", "GPUSLICE_CONFIG": str(machine.config)}
+    walk = steps(page)
+    assert len(walk) == (DOCS / page).read_text().count("\n$ ")
+    for command, expected in walk:
+        reader.follow(command, expected)
+
+    machine.configure(**tomllib.loads(*blocks(page, "toml")))
+    reader.follow("docker run --rm --runtime gpuslice -e GPUSLICE_MEMORY=1g python:3-slim python -V", "")
+    reader.follow("sudo gpuslice events", "… placed …: 1 GiB (0 B reserved) on GPU 0")
 
 
 def test_the_guides_compose_file_gives_each_replica_a_slice(reader):
