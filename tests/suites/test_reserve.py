@@ -180,6 +180,17 @@ def test_no_reservation_leaves_a_borrower_too_little_to_run_until_it_frees_that(
     assert waiter.with_context().can_take(480 * MiB)
 
 
+def test_what_a_shrunk_guarantee_still_holds_is_not_lent(machine):
+    borrower, shrunk = machine.run(memory="768Mi", reserve=0).with_context(), machine.run(memory="512Mi")
+    filled(shrunk, 448)
+    guaranteed = machine.run(memory="256Mi").with_context()
+
+    machine.gpuslice("update", shrunk.id, "--memory", "64Mi")
+
+    assert not borrower.can_take(512 * MiB)
+    assert guaranteed.can_take(224 * MiB)
+
+
 def test_stopped_borrowers_are_named_after_the_deadline_and_nothing_stays_reserved(cards):
     machine = cards("1Gi,1Gi")
     growing = machine.run(devices=1, memory="64Mi").with_context()
@@ -251,8 +262,8 @@ def test_a_reserve_is_not_lowered_below_what_the_swap_space_could_hold(machine):
     tenant = machine.run(memory="768Mi")
     filled(tenant)
 
-    assert "the swap space has 256 MiB left" in update_refusal(machine, tenant, "--reserve", 0)
-    machine.gpuslice("update", tenant.id, "--reserve", "384Mi")
+    assert "of swap space, and 256 MiB is left" in update_refusal(machine, tenant, "--reserve", 0)
+    machine.gpuslice("update", tenant.id, "--reserve", "640Mi")
 
 
 @pytest.mark.parametrize("guard", ["kill", "off"])

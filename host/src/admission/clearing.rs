@@ -22,6 +22,8 @@ use crate::{clock, daemon, process};
 const CLEAR_WITHIN: Duration = Duration::from_secs(30);
 /// The arbiter asks the driver itself, and would not make room for a program that has left since.
 const ASK_DRIVER_EVERY: Duration = Duration::from_secs(2);
+/// The arbiter overlooks so small a change in what outsiders hold, and would not make room for it.
+const OUTSIDERS_NOISE: Bytes = Bytes::mib(32);
 /// The most slices that a message names.
 const MAX_NAMED: usize = 5;
 
@@ -70,7 +72,7 @@ fn look(store: Store, cache: &DeviceCache, cards: &[Uuid]) -> Result<Option<Erro
         let usable = figures().map(|figures| figures.usable).max().unwrap_or(card.memory);
         let reservable = figures().map(|figures| figures.reservable).max().unwrap_or(usable);
         let reserves = slices.iter().filter_map(|slice| slice.on(uuid)).map(|gpu| gpu.reserved());
-        let pool = Pool::new(card.memory, usable, reservable, reserves, lent.outsiders);
+        let pool = Pool::new(card.memory, usable, reservable, reserves, lent.outsiders - OUTSIDERS_NOISE);
         let holdings = || lent.holdings.values().copied();
         let (cause, cure) = if !pool.holds(holdings()) {
             ("has not been cleared", "resume or end what is stopped there, or ask for less")

@@ -3,6 +3,9 @@
 //! A change that needs the arbiter takes two steps. The first reserves the new room and leaves the policy as it is. The
 //! second, once the arbiter is at work and borrowers have left that room, is the change itself.
 
+use std::collections::BTreeMap;
+
+use gpuslice_model::arbiter::{Holding, space_counted};
 use gpuslice_model::find::find;
 use gpuslice_model::lending::Lenders;
 use gpuslice_model::moment::Moment;
@@ -13,6 +16,7 @@ use gpuslice_model::slice::{self, GpuSlice, Slice};
 use gpuslice_model::terms::Terms;
 use gpuslice_model::units::{Bytes, Uuid};
 use gpuslice_model::{Error, Result};
+use gpuslice_region::swap::Amounts;
 
 use super::{clearing, commit, lent};
 use crate::config::Paths;
@@ -174,7 +178,7 @@ fn changed(
     }
     if resizes && after.is_borrower() {
         after.check_can_swap()?;
-        check_swap_space(placement, terms, slice, &after, used)?;
+        check_swap_space(placement, terms, &after, used)?;
     }
     after.updater.take_if(|_| has_claimed);
     after.cap_only_when_shared = request.cap_only_when_shared;
@@ -196,16 +200,24 @@ fn check_room(capacity: &Capacity, slice: &Slice, old: &GpuSlice, new: &GpuSlice
         .with_cure("ask for less, or shrink another slice"))
 }
 
-/// What a lower reserve turns into borrowed memory must fit in the swap space, beside all that is borrowed already.
-fn check_swap_space(placement: &Placement, terms: &Terms, old: &Slice, new: &Slice, used: &[Bytes]) -> Result<()> {
-    let borrowed = |slice: &Slice| -> Bytes {
-        slice.gpus.iter().zip(used).filter(|(gpu, _)| gpu.is_borrower()).map(|(gpu, &used)| used - gpu.reserved()).sum()
+/// A slice that a lower reserve makes borrow what it holds must fit in the swap space, beside those that borrow already.
+fn check_swap_space(placement: &Placement, terms: &Terms, slice: &Slice, used: &[Bytes]) -> Result<()> {
+    let mut by_slice = BTreeMap::<&String, Vec<Holding>>::new();
+    for (key, holding) in placement.capacities.iter().flat_map(|capacity| &capacity.lent.holdings) {
+        by_slice.entry(key).or_default().push(*holding);
+    }
+    let before = Bytes(space_counted(by_slice.remove(&slice.key).unwrap_or_default()));
+    let holding = |(gpu, used): (&GpuSlice, &Bytes)| Holding {
+        reserve: gpu.reserved(),
+        swaps: gpu.is_borrower(),
+        amounts: Amounts::all(used.0),
+        processes: 1,
     };
-    let more = borrowed(new) - borrowed(old);
-    let free = terms.swap_max - placement.capacities.iter().map(|capacity| capacity.lent.borrowed()).sum();
-    if more <= free {
+    let needed = Bytes(space_counted(slice.gpus.iter().zip(used).map(holding)));
+    let free = terms.swap_max - by_slice.into_values().map(space_counted).map(Bytes).sum();
+    if needed <= before.max(free) {
         return Ok(());
     }
-    Err(Error::no_room(format!("the slice would borrow {more} that it holds, and the swap space has {free} left"))
-        .with_cure("keep a higher reserve, or raise max under [swap] in the config file"))
+    Err(Error::no_room(format!("what the slice holds would need {needed} of swap space, and {free} is left"))
+        .with_cure("reserve all that it holds, or raise max under [swap] in the config file"))
 }

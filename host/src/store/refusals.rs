@@ -74,7 +74,8 @@ fn event(slice: &Slice, gpu: &GpuSlice, usage: &GpuUsage, refusals: u64) -> Even
     // The ledger counts the driver's refusals with the limiter's, so only the figures tell them apart.
     let limit = match gpu.memory {
         Some(limit) if peak + last <= limit && !slice.tenants().any(tightens) => {
-            format!(", and its limit is {limit}, so the card itself may have been full")
+            let or_swap = if gpu.is_borrower() { " or the swap space" } else { "" };
+            format!(", and its limit is {limit}, so the card itself{or_swap} may have been full")
         }
         Some(limit) => format!(", and its limit is {limit}"),
         None => ", and with no memory of its own it gets only what is unreserved and free".into(),

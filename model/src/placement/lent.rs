@@ -15,7 +15,7 @@ pub struct Lent {
 
 impl Lent {
     /// What borrowers have been granted above their reserves, on the card or not.
-    pub fn borrowed(&self) -> Bytes {
+    pub(super) fn borrowed(&self) -> Bytes {
         let borrowers = self.holdings.values().filter(|holding| holding.swaps);
         borrowers.map(|holding| Bytes(holding.amounts.total) - holding.reserve).sum()
     }

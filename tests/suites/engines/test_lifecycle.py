@@ -9,6 +9,7 @@ import pytest
 from harness.common import descendants, eventually
 from harness.engines import Container
 from harness.engines.checks import ANNOTATION, LIMIT, PROBE, VARIABLE, assert_limited, assert_released, replies, traces
+from harness.engines.podman import Podman
 
 
 def test_the_limit_holds_through_every_verb_and_nothing_is_left_behind(engine, host):
@@ -45,6 +46,9 @@ def test_a_paused_borrower_is_suspended_until_it_is_resumed(engine, host):
         (entry,) = host.json("ps")
         return entry["gpus"][0]["state"]
 
+    # The hook alone hears of no pause.
+    if isinstance(engine, Podman):
+        engine.use_shim()
     container = Container(env=VARIABLE | {"GPUSLICE_RESERVE": "0"})
     engine.start(container)
     engine.pause(container)
