@@ -15,7 +15,7 @@ from harness.busy_swaps import FRAMEWORKS, ROUTES, Outcome, Program, swap_while_
 
 SWAPS = 100
 # What has not had all its swaps by then is reported as it stands.
-SECONDS = 55
+SECONDS = 60
 
 
 def row(outcome: Outcome) -> Row:

@@ -8,13 +8,15 @@ from bench.stage import Stage
 from bench.swap.common import IMPORT_SECONDS, case, require
 from harness import MiB, Session, frameworks
 from harness.borrowing import UNIT, Lender, ask
-from harness.common import descendants
+from harness.common import descendants, namespace_pids
 from harness.rates import SECOND, now
 
 
 def cpu_ns(tenant: Session) -> int:
-    """Of all its processes, by the clocks that `clock_getcpuclockid` names. The figures in /proc go by ticks."""
-    return sum(time.clock_gettime_ns(~pid << 3 | 2) for pid in descendants(tenant.process.pid))
+    """Of its container's processes, by the clocks that `clock_getcpuclockid` names. /proc goes by ticks."""
+    inside = [pid for pid in descendants(tenant.process.pid) if len(namespace_pids(pid)) > 1]
+    assert inside, "the container has no processes"
+    return sum(time.clock_gettime_ns(~pid << 3 | 2) for pid in inside)
 
 
 def suspended(what: str, stage: Stage, lender: Lender, tenant: Session, empty: int) -> Iterator[Row]:
@@ -27,7 +29,7 @@ def suspended(what: str, stage: Stage, lender: Lender, tenant: Session, empty: i
     more["shown as staying"] = lender.gpu(tenant)["memory_fixed_bytes"] / MiB
     yield Row(f"{what}: on the card", "MiB", whole / MiB, target="under 64", met=max(own, whole) < 64 * MiB, more=more)
 
-    began, before = now(), cpu_ns(tenant)
+    before, began = cpu_ns(tenant), now()
     time.sleep(stage.window / SECOND)
     percent = 100 * (cpu_ns(tenant) - before) / (now() - began)
     yield Row(f"{what}: CPU", "% of a core", percent, target="under 0.5", met=percent < 0.5)
