@@ -19,7 +19,7 @@ const MS: u64 = 1_000_000;
 /// Between two pieces of a long job, so that the program's calls get the lock.
 const YIELD_NS: u64 = MS / 5;
 /// How often a process that is swapped out looks for new work. Each look reads every channel's counter over the bus.
-const SWAPPED_POLL_NS: u64 = 14 * MS;
+const SWAPPED_POLL_NS: u64 = 20 * MS;
 /// It takes a whole step only after so many looks.
 const LOOKS_PER_STEP: usize = 20;
 const CROWDED_POLL_NS: u64 = 5 * MS;
