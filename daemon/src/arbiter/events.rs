@@ -89,7 +89,7 @@ fn describe(slice: &Slice, news: News, name: impl Fn(usize) -> String) -> (Kind,
                 Awaited::Queue => "others come first".into(),
             };
             let index = slice.gpus[position].nvml_index;
-            let message = format!("for {bytes} on GPU {index}, since {} s: {why}", waited.as_secs());
+            let message = format!("has waited {} s for {bytes} on GPU {index}: {why}", waited.as_secs());
             (Kind::Waiting, message, Figures { nvml_index: Some(index), ..of(bytes) })
         }
     }

@@ -20,10 +20,10 @@ use super::inbox::{Address, Message};
 
 /// It is published after some 30 ms, so that a limiter pins one piece while the next is allocated.
 const PIECE: u64 = 8 * CHUNK;
-/// So many pieces are under way at once for tenants that are not leaving.
-const AHEAD_OF_NEED: usize = 2;
+/// So many pieces are under way at once for tenants that are not leaving, and none is begun beside one that is.
+const AHEAD_OF_NEED: usize = 4;
 /// A piece that has taken this long is held up by its tenant, and no longer counts among those.
-const HELD_UP: Duration = Duration::from_secs(1);
+const HELD_UP: Duration = Duration::from_secs(3);
 /// After a piece that came to nothing. A limiter lets go of its chunks a moment after it is asked to.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -68,15 +68,17 @@ impl Allocator {
         self.due = None;
         self.failure.take_if(|_| plan.iter().all(|&(index, space)| space.bytes <= tenants[index].allocated));
         let is_moving = |job: &&Job| now < job.began + HELD_UP;
+        let mut is_needed = false;
         let mut moving = self.work.values().filter_map(|work| work.job.as_ref()).filter(is_moving).count();
         for &(index, Space { bytes, is_urgent }) in plan {
             let (client, from) = (&clients[index], tenants[index].allocated);
             let Some(file) = client.swap_file() else { continue };
             let work = self.work.get(&client.slice.key);
-            if work.is_some_and(|work| work.job.is_some()) {
+            if let Some(job) = work.and_then(|work| work.job.as_ref()) {
+                is_needed |= is_urgent && is_moving(&job);
                 continue;
             }
-            let queued = (!is_urgent && bytes > from && moving >= AHEAD_OF_NEED).then(|| now + HELD_UP);
+            let queued = (!is_urgent && bytes > from && (is_needed || moving >= AHEAD_OF_NEED)).then(|| now + HELD_UP);
             if let Some(later) = work.and_then(|work| work.not_before).filter(|&at| at > now).or(queued) {
                 self.due = Some(self.due.map_or(later, |due| due.min(later)));
                 continue;
@@ -85,6 +87,7 @@ impl Allocator {
             tenants[index].allocated = from.min(bytes);
             self.start(client, file, from, bytes.min(from + PIECE), now);
             moving += 1;
+            is_needed |= is_urgent;
         }
     }
 

@@ -15,8 +15,6 @@ use crate::moment::Moment;
 const STEADY: Duration = Duration::from_secs(1);
 /// The longest that a refusal is put off.
 const LONGEST_DOUBT: Duration = Duration::from_secs(2);
-/// A refused process withdraws its ask within this time, unless it is stopped.
-const WITHDRAWAL: Duration = Duration::from_secs(1);
 
 /// What the others leave to one seat.
 pub(super) struct Bounds {
@@ -42,16 +40,19 @@ impl Round<'_> {
             if seat.wanted.total <= seat.allowance.total && seat.wanted.fixed <= seat.allowance.fixed {
                 continue;
             }
-            let asked = self.tenants[seat.tenant].memory.ask.map_or(self.world.now, |(_, at)| at);
+            let asked = self.tenants[seat.tenant].memory.pending.unwrap_or(self.world.now);
             let is_granted = seat.shortage.is_none() && {
                 let counted = counted.get_or_insert_with(|| self.all_space_counted());
                 self.answer(index, asked, counted)
             };
-            if !is_granted && self.world.now < asked + LONGEST_DOUBT + WITHDRAWAL {
+            if !is_granted {
                 // Nobody leaves for memory that may be refused.
                 self.seats[index].wanted.resident = seat.wanted.resident.min(seat.held.total);
-                self.look_again(asked + LONGEST_DOUBT + WITHDRAWAL);
+                self.outcomes[seat.tenant].is_pending |= self.seats[index].shortage.is_none();
             }
+        }
+        for (tenant, outcome) in self.tenants.iter_mut().zip(&self.outcomes) {
+            tenant.memory.pending = outcome.is_pending.then(|| tenant.memory.pending.unwrap_or(self.world.now));
         }
     }
 
@@ -79,7 +80,7 @@ impl Round<'_> {
             self.most(&bounds, seat.allowance.total, wanted.total, |total| Amounts { total, ..with_fixed(fixed) });
         self.grant(index, Amounts { total, resident: 0, fixed }, counted);
         self.seats[index].shortage = Some(shortage);
-        self.outcomes[seat.tenant].answered = self.tenants[seat.tenant].asks();
+
         false
     }
 

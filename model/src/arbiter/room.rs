@@ -83,8 +83,11 @@ impl Round<'_> {
         let (seats, now) = (self.short_seats(tenant), self.world.now);
         let is_served = !self.is_taken(&seats, ahead) && self.serve(tenant, since, &seats, ahead);
         self.outcomes[tenant].is_served = is_served;
+        let is_slow_on = |&seat: &usize| self.seats_on(self.seats[seat].part.card).any(|it| self.is_about_to_leave(it));
+        let is_held_up = is_served && seats.iter().any(is_slow_on);
         if let Some(wait) = &mut self.tenants[tenant].memory.turns.wait {
-            wait.served = is_served.then(|| wait.served.unwrap_or(now));
+            let was_held_up = std::mem::replace(&mut wait.is_held_up, is_held_up);
+            wait.served = is_served.then(|| wait.served.filter(|_| !was_held_up).unwrap_or(now));
         }
         if is_served {
             seats.iter().for_each(|&seat| self.give_free_room(seat));

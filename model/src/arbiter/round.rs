@@ -101,7 +101,8 @@ impl Seat {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Outcome {
     pub seats: Range<usize>,
-    pub answered: Option<u64>,
+    /// It has asked for memory, and is neither granted nor refused it yet.
+    pub is_pending: bool,
     pub is_evicted: bool,
     /// Room is being made for it, and none is taken from it.
     pub is_served: bool,
@@ -136,9 +137,6 @@ impl<'a> Round<'a> {
             }
             tenant.memory.ceilings.clear();
             tenant.memory.ceilings.extend(seats[first..].iter().map(|seat| (seat.part.position, seat.cover())));
-            if let Some(asks) = tenant.asks().filter(|&asks| tenant.memory.ask.is_none_or(|(last, _)| last != asks)) {
-                tenant.memory.ask = Some((asks, world.now));
-            }
             outcomes.push(Outcome { seats: first..seats.len(), ..Outcome::default() });
         }
         let is_contested = vec![false; world.cards.len()];
@@ -176,7 +174,7 @@ impl<'a> Round<'a> {
         for (index, (tenant, outcome)) in self.tenants.iter().zip(&self.outcomes).enumerate() {
             let (old, seats) = (&tenant.loan, &self.seats[outcome.seats.clone()]);
             let mut loan = Loan {
-                answered: outcome.answered.unwrap_or(old.answered),
+                answered: tenant.asks().unwrap_or(old.answered),
                 space: outcome.space,
                 must_leave: outcome.is_evicted || seats.iter().any(Seat::is_leaving),
                 suspended: tenant.is_suspended,

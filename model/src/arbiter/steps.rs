@@ -29,13 +29,16 @@ impl Round<'_> {
         }
     }
 
-    /// Each step doubles what the seat has.
+    /// A step doubles what the seat has, or gives it its part of what is free if that is more.
     fn step(&mut self, index: usize, counted: &mut u64) {
         let (seat, bounds) = (self.seats[index], self.bounds(index, *counted));
         let Seat { part, allowance, wanted, .. } = seat;
         let goal = wanted.zip(FIRST_STEP, |has, least| (has + has.max(least)).min(part.limit.0));
         let stay = |total| Amounts { total, resident: 0, fixed: if part.lending.swaps { 0 } else { total } };
-        let total = share(allowance.total, goal.total, self.most(&bounds, allowance.total, goal.total, stay));
+        let most =
+            self.most(&bounds, allowance.total, self.world.cards[part.card].pool.lendable.0 + part.reserved.0, stay);
+        let own_part = (most - allowance.total) / self.by_card[part.card].len().max(2) as u64;
+        let total = share(allowance.total, goal.total, most).max(part.limit.0.min(allowance.total + own_part));
         self.grant(index, stay(total), counted);
 
         let (with_fixed, goal) = (|fixed| Amounts { total, resident: 0, fixed }, goal.fixed.min(total));

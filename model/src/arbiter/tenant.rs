@@ -48,8 +48,8 @@ pub struct Memory {
     pub(super) ceilings: Vec<(usize, Amounts)>,
     pub(super) first_seen: Option<Moment>,
     pub(super) has_had_loan: bool,
-    /// The number of its last ask, and when that was first seen.
-    pub(super) ask: Option<(u64, Moment)>,
+    /// Since when it has asked for memory that it is neither granted nor refused.
+    pub(super) pending: Option<Moment>,
     /// Since when it has wanted less swap space than it has.
     pub(super) spares_space: Option<Moment>,
     pub(super) turns: Turns,

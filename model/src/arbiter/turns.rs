@@ -16,6 +16,10 @@ pub(super) const STARVED_AFTER: Duration = Duration::from_secs(60);
 /// One that should be moving, and has not moved [`PROGRESS`] in this time and that of one copy, is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 const PROGRESS: u64 = 256 << 20;
+/// Before its first copy a borrower waits for its swap space, and pins that at about this rate. For no longer than
+/// [`LONGEST_START`] is that taken for the reason why it has not moved.
+const PINNED_PER_MS: u64 = 2 << 20;
+const LONGEST_START: Duration = Duration::from_secs(20);
 /// For a copy that was not measured, on PCIe 4. PCIe 5 takes half as long.
 const BYTES_PER_MS: u64 = 20 << 20;
 /// A waiter that did not use its room is offered it again after a time that doubles up to this.
@@ -34,6 +38,8 @@ pub(super) struct Turns {
     /// It is leaving since it seemed idle, from this time on the wall clock.
     left_idle: Option<u64>,
     progress: Option<Progress>,
+    /// Its swap space, and by when it will have pinned that.
+    space: Option<(u64, Moment)>,
     /// It is told to leave, and does not.
     pub is_stuck: bool,
     /// It has been stuck, and has not left since.
@@ -49,6 +55,8 @@ pub(super) struct Wait {
     pub since: Moment,
     /// Since when room is being made for it.
     pub served: Option<Moment>,
+    /// At the last look, one that is to make that room had not begun. That is no part of the switch.
+    pub is_held_up: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -63,9 +71,11 @@ struct Turn {
 #[derive(Debug, Clone, Copy)]
 struct Progress {
     is_leaving: bool,
+    since: Moment,
     deadline: Moment,
     resident: u64,
-    space: u64,
+    /// It has moved before, since it began to leave or to arrive.
+    has_begun: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -101,7 +111,7 @@ impl Turns {
 
     /// It has all the room that it waited for. More room within a turn does not lengthen the turn.
     pub fn admit(&mut self, now: Moment) {
-        let Some(Wait { since, served }) = self.wait.take() else { return };
+        let Some(Wait { since, served, .. }) = self.wait.take() else { return };
         if !self.has_turn(now) {
             let served = served.unwrap_or(now);
             let is_earned = now >= since + STARVED_AFTER;
@@ -116,6 +126,24 @@ impl Turns {
             self.left_idle = idle_since;
         }
         (self.turn, self.arriving) = (None, None);
+    }
+
+    /// Gives the time by which it will have pinned what it has.
+    fn follow_space(&mut self, space: u64, now: Moment) -> Moment {
+        let (had, pinned) = self.space.unwrap_or((space, Moment::ZERO));
+        let more = Duration::from_millis(space.saturating_sub(had) / PINNED_PER_MS);
+        self.space.insert((space, if space > had { pinned.max(now) + more } else { pinned })).1
+    }
+
+    /// Gives one that `should_move` its time again whenever it has.
+    fn move_on(&mut self, is_leaving: bool, should_move: bool, resident: u64, now: Moment, patience: Duration) {
+        self.is_doubted &=
+            !self.progress.is_some_and(|last| last.is_leaving && !is_leaving && resident < last.resident);
+        let last = self.progress.filter(|last| last.is_leaving == is_leaving);
+        let has_moved =
+            |last: &Progress| resident.abs_diff(last.resident) >= PROGRESS && (resident < last.resident) == is_leaving;
+        let anew = Progress { is_leaving, since: now, deadline: now + patience, resident, has_begun: last.is_some() };
+        self.progress = should_move.then(|| last.filter(|last| !has_moved(last)).unwrap_or(anew));
     }
 
     /// Something was done for it, so its time starts again.
@@ -153,35 +181,42 @@ impl Round<'_> {
         }
     }
 
+    /// It is told to leave, and has not begun to, nor been given up on.
+    pub(super) fn is_about_to_leave(&self, seat: &Seat) -> bool {
+        let turns = &self.tenants[seat.tenant].memory.turns;
+        let has_begun = |progress: Progress| {
+            progress.is_leaving && (progress.has_begun || self.resident(seat.tenant) < progress.resident)
+        };
+        seat.is_leaving() && !turns.is_stuck && !turns.progress.is_some_and(has_begun)
+    }
+
+    fn resident(&self, tenant: usize) -> u64 {
+        self.seats_of(tenant).iter().map(|seat| seat.held.resident).sum()
+    }
+
     pub(super) fn follow_progress(&mut self, index: usize) {
         let (is_leaving, is_arriving, now) = (self.is_leaving(index), self.is_arriving(index), self.world.now);
-        let resident: u64 = self.seats_of(index).iter().map(|seat| seat.held.resident).sum();
-        let largest = self.seats_of(index).iter().map(|seat| seat.wanted.resident).max().unwrap_or(0);
+        let resident = self.resident(index);
+        // One block may be all that it has, and shows only once it has moved.
+        let patience =
+            STUCK_AFTER + copy_time(self.seats_of(index).iter().map(|seat| seat.wanted.resident).max().unwrap_or(0));
         let tenant = &mut self.tenants[index];
         let (asks, is_waiting, space) = (tenant.asks(), tenant.is_waiting(), tenant.allocated);
+        let awaits_space = !self.world.has_space_failed && tenant.says(|report| report.space_wanted > space);
         let turns = &mut tenant.memory.turns;
 
         turns
             .asleep
             .take_if(|sleep| !is_waiting || now >= sleep.until || asks != sleep.asks || resident > sleep.resident);
-        let has_moved = |last: &mut Progress| {
-            let moved = if is_leaving {
-                last.resident.saturating_sub(resident)
-            } else {
-                resident.saturating_sub(last.resident)
-            };
-            last.is_leaving != is_leaving || moved >= PROGRESS || space >= last.space + PROGRESS
-        };
-        if turns.progress.is_some_and(|last| last.is_leaving && !is_leaving && resident < last.resident) {
-            turns.is_doubted = false;
-        }
-        turns.progress.take_if(has_moved);
-        // One block may be all that it has, and shows only once it has moved.
-        let deadline = now + STUCK_AFTER + copy_time(largest);
-        turns.progress = (is_leaving || (is_arriving && !turns.is_asleep()))
-            .then(|| turns.progress.unwrap_or(Progress { is_leaving, deadline, resident, space }));
+        let pinned = turns.follow_space(space, now);
+        turns.move_on(is_leaving, is_leaving || (is_arriving && !turns.is_asleep()), resident, now, patience);
+        let deadline = turns.progress.map(|Progress { since, deadline, .. }| {
+            let ready =
+                if awaits_space { since + LONGEST_START } else { (since + LONGEST_START).min(pinned + patience) };
+            if is_leaving && !turns.is_doubted { deadline.max(ready) } else { deadline }
+        });
 
-        let is_overdue = turns.progress.is_some_and(|progress| now >= progress.deadline);
+        let is_overdue = deadline.is_some_and(|deadline| now >= deadline);
         turns.is_stuck = is_overdue && is_leaving;
         turns.is_doubted |= turns.is_stuck;
         if is_overdue && !is_leaving {
@@ -192,8 +227,7 @@ impl Round<'_> {
         } else if !is_waiting {
             turns.sleeps = 0;
         }
-        let wakes = turns.asleep.map(|sleep| sleep.until);
-        if let Some(at) = turns.progress.map(|progress| progress.deadline).or(wakes) {
+        if let Some(at) = turns.asleep.map(|sleep| sleep.until).or(deadline) {
             self.look_again(at);
         }
     }
@@ -209,8 +243,8 @@ impl Round<'_> {
             turn.ends = now + turn_after(between(served, now));
         }
         turns.arriving.take_if(|_| !is_arriving);
-        turns.wait =
-            (lacks_room && !turns.is_asleep()).then(|| turns.wait.unwrap_or(Wait { since: now, served: None }));
+        turns.wait = (lacks_room && !turns.is_asleep())
+            .then(|| turns.wait.unwrap_or(Wait { since: now, served: None, is_held_up: false }));
         // Work that needs no room begins a turn too. So does all work, for an arbiter that has just taken over.
         let begins = !std::mem::replace(&mut turns.was_busy, is_busy) && is_busy;
         if begins && !lacks_room && !is_leaving && !turns.has_turn(now) {

@@ -18,7 +18,7 @@ fn host_with(card_gib: u64, borrowers: &[u64]) -> Host {
     for &gib in borrowers {
         host.load(gib, Normal);
     }
-    host.run(3000);
+    host.run(10_000);
     host
 }
 
@@ -30,7 +30,7 @@ fn awaited(host: &Host, waiter: usize) -> Option<Awaited> {
 }
 
 #[test]
-fn on_a_card_with_room_a_context_asks_nobody_and_the_whole_card_a_few_times() {
+fn on_a_card_with_room_a_context_asks_nobody_and_the_whole_card_once() {
     let mut host = Host::new(1, 16);
     host.add(vec![Share::default()], true, Normal);
     host.run(10);
@@ -40,7 +40,7 @@ fn on_a_card_with_room_a_context_asks_nobody_and_the_whole_card_a_few_times() {
 
     host.programs[0].shares[0].goal = 16 * GIB;
     host.until(|host| host.programs[0].is_whole());
-    assert_eq!((host.resident(0), host.programs[0].report.asks), (16 * GIB, 4));
+    assert_eq!((host.resident(0), host.programs[0].report.asks), (16 * GIB, 1));
     assert_eq!((host.tenants[0].allocated, host.tenants[0].loan.crowded), (0, false));
 }
 
@@ -187,11 +187,12 @@ fn a_new_guarantee_waits_for_no_turn() {
 
 #[test]
 fn a_claim_to_more_than_was_lent_takes_nothing_from_the_others() {
-    let mut host = host_with(16, &[1]);
+    let mut host = host_with(16, &[1, 14]);
     (host.programs[0].lie, host.programs[0].has_rung) = (Some(Amounts::all(16 * GIB)), true);
     host.run(10);
     let honest = host.load(12, Normal);
     assert_eq!((host.resident(honest), host.programs[honest].refusal), (12 * GIB, None));
+    assert!(host.ask(1) < 300);
 }
 
 #[test]
