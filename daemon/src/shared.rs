@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::bail;
-use gpuslice_host::config::{Config, GuardAction};
+use gpuslice_host::config::{Config, DEFAULT_PATH, GuardAction};
 use gpuslice_host::daemon::roles::{Role, Roles};
 use gpuslice_host::snapshot::Driver;
 use gpuslice_host::store::Store;
 use gpuslice_model::Result;
+use gpuslice_model::units::Bytes;
 
 use crate::guard::Findings;
 use crate::health::{self, Health};
@@ -52,10 +53,19 @@ impl Daemon {
 
     pub fn metrics(&self) -> anyhow::Result<String> {
         let Some(driver) = self.driver.get() else { bail!("it is starting, and waits for {}", health::NVML) };
-        let snapshot = driver.snapshot(Store::new(&self.config.state_dir), &self.config.terms())?;
+        let mut terms = self.config.terms();
+        terms.swap_max = swap_max(&self.config).unwrap_or(terms.swap_max);
+        let snapshot = driver.snapshot(Store::new(&self.config.state_dir), &terms)?;
         let findings = (self.config.guard != GuardAction::Off).then(|| lock(&self.findings).clone());
         Ok(metrics::Scrape { snapshot, findings, healthy: self.health().is_ok() }.into_text()?)
     }
+}
+
+/// `[swap] max` as the config file has it now. A refusal tells the operator to raise it, and a daemon that a slice
+/// started has nobody to restart it.
+pub fn swap_max(config: &Config) -> Option<Bytes> {
+    let path = config.paths().config_file.unwrap_or(DEFAULT_PATH.as_ref());
+    Some(Config::parse(&std::fs::read_to_string(path).ok()?, path).ok()?.terms().swap_max)
 }
 
 /// No lock here guards anything that a panic could leave half made.

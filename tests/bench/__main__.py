@@ -8,11 +8,15 @@ import time
 import traceback
 from pathlib import Path
 
-from bench import caps, containers, crowds, overhead, report, scale, sharing, swap, updates
+from bench import borrowers, caps, containers, crowds, overhead, report, scale, sharing, swap, updates
 from bench.results import Results
 from bench.stage import Case, Skipped, Stage
 
-CASES = [case for part in (overhead, containers, caps, sharing, updates, scale, crowds, swap) for case in part.CASES]
+CASES = [
+    case
+    for part in (overhead, containers, caps, sharing, updates, scale, borrowers, crowds, swap)
+    for case in part.CASES
+]
 
 
 class OutOfTime(BaseException):

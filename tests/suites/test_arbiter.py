@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT_OF_MEMORY, REAL, TIMEOUT, MiB, eventually
+from harness import OUT_OF_MEMORY, TIMEOUT, MiB, eventually
 from harness.borrowing import UNIT
 from harness.daemon import Daemon, verdicts
 from harness.swap_data import (
@@ -85,7 +85,7 @@ def test_swaps_have_events_with_their_bytes_and_turns_do_not_flood_the_journal(n
 
 def test_a_stopped_borrower_is_named_is_not_killed_and_keeps_only_those_waiting_that_need_its_room(new_machine):
     with lending(new_machine) as lender:
-        lender.shrink(ROOM_FOR_TWO + UNIT // 2)
+        lender.shrink(ROOM_FOR_TWO)
         large, large_data = with_data(lender, "large", 5 * UNIT)
         _, small_data = with_data(lender, "small")
         lender.gpuslice("suspend", large.id)
@@ -93,7 +93,7 @@ def test_a_stopped_borrower_is_named_is_not_killed_and_keeps_only_those_waiting_
         pid = workload_pid(stopped)
         os.kill(pid, signal.SIGSTOP)
         lender.gpuslice("resume", large.id)
-        large.send("take", "alloc", UNIT // 4 if REAL else 3 * UNIT // 4)
+        large_data.ask()
 
         eventually(lambda: events(lender, large, "waiting"), "the wait has its event")
         assert small_data.is_whole()
@@ -102,8 +102,7 @@ def test_a_stopped_borrower_is_named_is_not_killed_and_keeps_only_those_waiting_
         assert stopped.id in events(lender, large, "waiting")[0]["message"]
 
         os.kill(pid, signal.SIGCONT)
-        assert large.receive()["error"] == 0
-        assert large_data.is_whole() and own.is_whole()
+        assert large_data.answer() and own.is_whole()
 
 
 @pytest.mark.simulated("the guard's decision does not depend on the card")
@@ -119,9 +118,9 @@ def test_a_borrower_that_only_claims_to_have_left_is_killed_and_the_waiter_gets_
 
         assert data.is_whole()
         assert liar.process.wait(TIMEOUT) == 128 + signal.SIGKILL
-        assert [(event["kind"], event["id"]) for event in eventually(lambda: verdicts(lender.machine), "it is told")] == [
-            ("killed", liar.id)
-        ]
+        assert [
+            (event["kind"], event["id"]) for event in eventually(lambda: verdicts(lender.machine), "it is told")
+        ] == [("killed", liar.id)]
 
 
 def test_a_borrower_that_goes_round_the_limiter_is_held_to_its_loan_and_not_to_its_limit(new_machine):

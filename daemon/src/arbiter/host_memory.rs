@@ -4,9 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use gpuslice_host::config::{Config, DEFAULT_PATH};
+use gpuslice_host::config::Config;
 use gpuslice_model::moment::Moment;
 use gpuslice_model::units::Bytes;
+
+use crate::shared::swap_max;
 
 const READ_EVERY: Duration = Duration::from_millis(500);
 /// A twentieth of the host's memory is left to it, within these bounds.
@@ -27,11 +29,7 @@ impl SwapLimit {
     pub fn at(&mut self, config: &Config, allocated: u64, now: Moment) -> Bytes {
         self.last.take_if(|&mut (read, _)| now >= read + READ_EVERY);
         let read = || {
-            // A refusal tells the operator to raise it, and a daemon that a slice started has nobody to restart it.
-            let path = config.paths().config_file.unwrap_or(Path::new(DEFAULT_PATH));
-            if let Some(newer) = fs::read_to_string(path).ok().and_then(|text| Config::parse(&text, path).ok()) {
-                self.max = newer.terms().swap_max;
-            }
+            self.max = swap_max(config).unwrap_or(self.max);
             (now, self.max.min(Bytes(allocated) + spare()))
         };
         self.last.get_or_insert_with(read).1

@@ -47,7 +47,8 @@ impl Records {
 
     /// Call it with the store's lock, so that the policies are those of the records. Says whether any has changed.
     pub fn refresh(&mut self, store: Store, inbox: &Inbox) -> Result<bool> {
-        let (folder, comes_or_goes) = (store.slices_folder(), AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE);
+        let folder = store.slices_folder();
+        let comes_or_goes = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
         if !std::mem::replace(&mut self.is_listed, true) {
             self.root = inbox.watch(store.root, AddWatchFlags::IN_CREATE)?;
             self.all = inbox.watch(&folder, comes_or_goes)?;

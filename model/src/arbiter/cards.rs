@@ -1,5 +1,7 @@
 //! From the records and the driver's figures to what each card can lend, and who asks for it.
 
+use std::time::Duration;
+
 use super::pool::Pool;
 use super::tenant::Part;
 use crate::lending::Lenders;
@@ -9,6 +11,9 @@ use crate::units::{Bytes, Uuid};
 
 /// The figure for outsiders wavers by what each process costs the card, so a smaller change is none.
 const NOISE: Bytes = Bytes::mib(32);
+
+/// NVML may hang, so its word is waited for no longer.
+const LONGEST_UNSURE: Duration = Duration::from_secs(5);
 
 /// One card, as a decision needs it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +26,9 @@ pub struct Card {
     pub changed: Moment,
     /// When the driver was last asked what such programs hold.
     pub measured: Moment,
+    /// An update has cut a limit here. Only the driver can say how much the slice still holds above it, so nothing more
+    /// is lent until it has, or until then.
+    pub unsure_until: Moment,
 }
 
 /// The host's cards. Each keeps its index.
@@ -36,6 +44,8 @@ struct Known {
     reservable: Bytes,
     reserves: Vec<Bytes>,
     outsiders: Bytes,
+    /// When an update last cut a limit here.
+    shrunk: Moment,
     card: Card,
 }
 
@@ -47,9 +57,25 @@ impl Cards {
     /// Adds a card, with what programs can have of it and what those outside any slice were last seen to hold.
     pub fn add(&mut self, uuid: Uuid, memory: Bytes, outsiders: Bytes) {
         let (pool, never, none) = (Pool::default(), Moment::ZERO, Bytes(0));
-        let card = Card { pool, undisturbed: pool, has_guarantees: false, changed: never, measured: never };
+        let card = Card {
+            pool,
+            undisturbed: pool,
+            has_guarantees: false,
+            changed: never,
+            measured: never,
+            unsure_until: never,
+        };
         if self.index(uuid).is_none() {
-            self.0.push(Known { uuid, memory, usable: none, reservable: none, reserves: Vec::new(), outsiders, card });
+            self.0.push(Known {
+                uuid,
+                memory,
+                usable: none,
+                reservable: none,
+                reserves: Vec::new(),
+                outsiders,
+                shrunk: never,
+                card,
+            });
         }
     }
 
@@ -59,8 +85,9 @@ impl Cards {
             (known.usable, known.reservable, known.reserves) = (Bytes(0), Bytes(0), Vec::new());
         }
         let lenders = Lenders::new(slices.iter().copied());
-        let parts =
-            slices.iter().map(|slice| (0..slice.gpus.len()).filter_map(|at| self.place(slice, at, &lenders)).collect());
+        let parts = slices
+            .iter()
+            .map(|slice| (0..slice.gpus.len()).filter_map(|at| self.place(slice, at, &lenders, now)).collect());
         let parts = parts.collect();
         self.0.iter_mut().for_each(|known| known.refresh(now));
         parts
@@ -74,6 +101,10 @@ impl Cards {
                 known.outsiders = held;
             }
             known.card.measured = asked;
+            // The record is saved a moment after the time in it, and was seen at the start of the wait.
+            if asked > known.shrunk.max(known.card.unsure_until - LONGEST_UNSURE) {
+                known.card.unsure_until = Moment::ZERO;
+            }
             known.refresh(now);
         }
     }
@@ -82,11 +113,14 @@ impl Cards {
         self.0.iter().map(|known| known.card).collect()
     }
 
-    fn place(&mut self, slice: &Slice, position: usize, lenders: &Lenders) -> Option<Part> {
+    fn place(&mut self, slice: &Slice, position: usize, lenders: &Lenders, now: Moment) -> Option<Part> {
         let gpu = &slice.gpus[position];
         let (card, reserved) = (self.index(gpu.uuid)?, gpu.reserved());
         let known = &mut self.0[card];
         known.reserves.push(reserved);
+        if let Some(shrunk) = slice.shrunk.filter(|&shrunk| shrunk > known.shrunk) {
+            (known.shrunk, known.card.unsure_until) = (shrunk, now + LONGEST_UNSURE);
+        }
         let lending = lenders.of(slice, position)?;
         if let Some(figures) = slice.capacities.get(position) {
             known.usable = known.usable.max(figures.usable);

@@ -27,6 +27,10 @@ impl Round<'_> {
     /// Where a new reservation or an outsider has shrunk a pool, what was lent ahead of need comes back.
     pub(super) fn keep_promises(&mut self) {
         for (index, card) in self.world.cards.iter().enumerate() {
+            if self.is_unsure(index) && !self.by_card[index].is_empty() {
+                (self.is_contested[index], self.decision.measure) = (true, true);
+                self.look_again(card.unsure_until);
+            }
             if card.pool.overdrawn(self.load(index, |seat| Some(seat.cover()))) > 0 {
                 self.take_back_slack(&self.by_card[index].clone(), card.changed);
             }
@@ -41,7 +45,7 @@ impl Round<'_> {
                 continue;
             }
             let asked = self.tenants[seat.tenant].memory.pending.unwrap_or(self.world.now);
-            let is_granted = seat.shortage.is_none() && {
+            let is_granted = seat.shortage.is_none() && !self.is_unsure(seat.part.card) && {
                 let counted = counted.get_or_insert_with(|| self.all_space_counted());
                 self.answer(index, asked, counted)
             };

@@ -5,8 +5,11 @@
 //! out by the next, which has seen that the tenant did not use it meanwhile.
 
 mod cards;
+mod decision;
+mod following;
 mod grants;
 mod news;
+mod order;
 mod pool;
 mod room;
 mod round;
@@ -18,10 +21,10 @@ mod tests;
 mod turns;
 
 pub use cards::{Card, Cards};
-pub use news::{Awaited, News};
+pub use decision::{Awaited, Decision, News, Space};
 pub use pool::{Holding, Pool};
-pub use round::{Decision, World};
-pub use space::{Space, space_counted};
+pub use round::World;
+pub use space::space_counted;
 pub use tenant::{Memory, Part, Tenant, lowers};
 
 use round::Round;

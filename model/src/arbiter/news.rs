@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::decision::{Awaited, News};
 use super::round::Round;
 use super::turns::between;
 use crate::moment::Moment;
@@ -9,51 +10,6 @@ use crate::units::Bytes;
 
 /// A wait no longer than a switch is no news.
 const LONG_WAIT: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum News {
-    /// So much of it is off its cards.
-    SwappedOut {
-        bytes: Bytes,
-    },
-    SwappedIn {
-        bytes: Bytes,
-        wake: Duration,
-    },
-    /// It has waited long for so much more room on the card at this position.
-    Waiting {
-        position: usize,
-        bytes: Bytes,
-        waited: Duration,
-        awaited: Awaited,
-    },
-}
-
-/// Why a tenant has no room. Others go by their index.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Awaited {
-    /// That one is told to leave, and does not.
-    Stuck(usize),
-    /// That one is to leave, and its swap space is not allocated yet.
-    Space(usize),
-    /// That one is at work, and has its turn or a higher priority.
-    Busy(usize),
-    /// Programs outside any slice have the room, by the card's figure or since the driver refuses it.
-    Outsiders,
-    /// Others come first, or are still leaving.
-    Queue,
-}
-
-/// What has been told of a tenant.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Told {
-    /// Its counts of swap-outs and swap-ins. `None` before its first report.
-    swaps: Option<(u64, u64)>,
-    /// The most that it has had off its cards since it was last whole.
-    swapped: u64,
-    /// The start of the wait.
-    wait: Option<Moment>,
-}
 
 impl Round<'_> {
     pub(super) fn gather_news(&mut self) {

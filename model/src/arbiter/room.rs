@@ -20,7 +20,7 @@ const MORE_ROOM_EVERY: Duration = Duration::from_millis(250);
 const FIRST_MORE_ROOM: u64 = 64 << 20;
 
 /// What the waiters ahead have settled for a card.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Ahead {
     is_taken: bool,
     /// One of this priority could not get so much, and nor can one that is no higher and needs no less.
@@ -54,7 +54,8 @@ impl Round<'_> {
     }
 
     pub(super) fn serve_waiters(&mut self) {
-        let mut ahead = vec![Ahead::default(); self.by_card.len()];
+        let at_first = |card| Ahead { is_taken: self.is_unsure(card), in_vain: None };
+        let mut ahead: Vec<Ahead> = (0..self.by_card.len()).map(at_first).collect();
         (0..self.tenants.len()).for_each(|tenant| self.make_more_room(tenant, &mut ahead));
 
         let waits = |index: usize| Some((index, self.tenants[index].memory.turns.waits_since(self.world.now)?));

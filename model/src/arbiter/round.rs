@@ -6,9 +6,8 @@ use std::time::Duration;
 use gpuslice_region::swap::{Amounts, GpuLoan, Loan, Shortage};
 
 use super::cards::Card;
-use super::news::News;
+use super::decision::Decision;
 use super::pool::{Holding, Load, Pool};
-use super::space::Space;
 use super::tenant::{Part, Tenant};
 use crate::moment::Moment;
 use crate::units::Bytes;
@@ -28,22 +27,6 @@ pub struct World {
     pub now: Moment,
     /// The same, on the clock by which tenants say since when they are idle.
     pub wall_ns: u64,
-}
-
-/// Tenants go by their index.
-#[derive(Debug, Clone, Default)]
-pub struct Decision {
-    /// Only those that change.
-    pub loans: Vec<(usize, Loan)>,
-    /// Read these again, and decide again.
-    pub reread: Vec<usize>,
-    /// For those that are to have more or less than they have, the most urgent first.
-    pub space: Vec<(usize, Space)>,
-    pub news: Vec<(usize, News)>,
-    /// Ask the driver soon what the cards hold.
-    pub measure: bool,
-    /// Decide again by then, even if nothing happens.
-    pub next: Option<Moment>,
 }
 
 /// A tenant on one card.
@@ -161,6 +144,11 @@ impl<'a> Round<'a> {
         let since = since.max(self.world.now - POLL).min(self.world.now);
         let stale = tenants.into_iter().filter(|&tenant| self.tenants[tenant].read < since);
         stale.map(|tenant| self.outcomes[tenant].is_reread = true).count() == 0
+    }
+
+    /// Whether the card may have less to lend than it seems to.
+    pub fn is_unsure(&self, card: usize) -> bool {
+        self.world.now < self.world.cards[card].unsure_until
     }
 
     pub fn look_again(&mut self, at: Moment) {

@@ -4,20 +4,12 @@ use std::time::Duration;
 
 use gpuslice_region::swap::CHUNK;
 
+use super::decision::Space;
 use super::pool::Holding;
 use super::round::Round;
 
 /// A program that frees and allocates in a loop keeps its space.
 const KEPT_UNWANTED: Duration = Duration::from_secs(1);
-
-/// What a tenant's swap file is to have.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Space {
-    /// A multiple of [`CHUNK`].
-    pub bytes: u64,
-    /// It cannot leave the card until it has them.
-    pub is_urgent: bool,
-}
 
 /// What a slice counts against `[swap] max`, from its holdings on all its cards. Blocks leave whole and in any order,
 /// so once it borrows anything, any of its memory may have to.

@@ -3,7 +3,6 @@
 use gpuslice_region::Lending;
 use gpuslice_region::swap::{Amounts, Loan, Report};
 
-use super::news::Told;
 use super::turns::Turns;
 use crate::moment::Moment;
 use crate::request::Priority;
@@ -54,6 +53,17 @@ pub struct Memory {
     pub(super) spares_space: Option<Moment>,
     pub(super) turns: Turns,
     pub(super) told: Told,
+}
+
+/// What has been told of a tenant.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Told {
+    /// Its counts of swap-outs and swap-ins. `None` before its first report.
+    pub swaps: Option<(u64, u64)>,
+    /// The most that it has had off its cards since it was last whole.
+    pub swapped: u64,
+    /// The start of the wait.
+    pub wait: Option<Moment>,
 }
 
 impl Tenant {

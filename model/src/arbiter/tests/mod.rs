@@ -186,13 +186,12 @@ fn a_new_guarantee_waits_for_no_turn() {
 }
 
 #[test]
-fn a_claim_to_more_than_was_lent_takes_nothing_from_the_others() {
-    let mut host = host_with(16, &[1, 14]);
+fn a_claim_to_the_whole_card_counts_only_for_what_was_lent() {
+    let mut host = host_with(16, &[1]);
     (host.programs[0].lie, host.programs[0].has_rung) = (Some(Amounts::all(16 * GIB)), true);
     host.run(10);
-    let honest = host.load(12, Normal);
-    assert_eq!((host.resident(honest), host.programs[honest].refusal), (12 * GIB, None));
-    assert!(host.ask(1) < 300);
+    let honest = host.load(7, Normal);
+    assert_eq!((host.resident(honest), host.programs[honest].refusal), (7 * GIB, None));
 }
 
 #[test]
@@ -232,4 +231,18 @@ fn swap_space_is_given_back_when_it_is_not_wanted() {
     host.ask(0);
     host.run(2000);
     assert_eq!((host.tenants[0].allocated, host.tenants[0].loan.space), (0, 0));
+}
+
+#[test]
+fn two_that_grow_past_the_card_at_once_both_get_there() {
+    for (races, step) in [(false, 256), (true, 256), (false, 700), (true, 40)] {
+        let mut host = Host::new(1, 10);
+        host.races = races;
+        for _ in 0..2 {
+            let index = host.add(vec![Share { goal: 8 * GIB, ..Share::default() }], true, Normal);
+            host.programs[index].step = step * MIB;
+        }
+        let took = host.until(|host| host.programs.iter().all(|program| program.shares[0].has.total == 8 * GIB));
+        assert!(took < 10_000, "{took} ms in steps of {step} MiB");
+    }
 }

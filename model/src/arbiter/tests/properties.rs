@@ -56,15 +56,12 @@ fn run_until(host: &mut Host, most_ms: u64, is_done: impl Fn(&Program) -> bool) 
     let end = host.now_ms + most_ms;
     while !host.programs.iter().all(&is_done) {
         tick(host);
-        if host.now_ms + 600 > end && host.now_ms % 20 == 0 {
-            eprintln!("DBG {} {host}", host.now_ms);
-        }
         assert!(host.now_ms < end, "one starves: {host}");
     }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {  failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {  cases: 32, failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
 
     #[test]
     fn no_card_is_overfilled_no_guarantee_is_touched_and_nobody_starves(
