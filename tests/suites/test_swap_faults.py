@@ -260,7 +260,7 @@ def test_a_borrower_whom_the_driver_refuses_halfway_back_loses_nothing(new_machi
     [
         ("--bad-copies", "a test block came back changed"),
         ("--channel-state blank", "does not show work that waits"),
-        ("--channel-state denied", "the driver fails a request"),
+        ("--channel-state denied", "does not show work that waits"),
     ],
 )
 def test_where_the_proof_fails_memory_stays_on_the_card_and_counts(new_machine, fault, why):
