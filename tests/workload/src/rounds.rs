@@ -136,7 +136,7 @@ pub fn start(slot: &mut Option<Rounds>, gpu: &Gpu, block: &Block, size: usize, c
     let thread = thread::spawn(move || {
         cuCtxSetCurrent(gpu.context)?;
         // Never zero, which is what new memory holds.
-        let byte = |write: usize| (write % 251 + 1) as u8;
+        let byte = |write: usize| (write % 251 + 1).to_le_bytes()[0];
         (0..count).try_for_each(|stripe| stripes.write(stripe, byte(stripe)))?;
         let (mut compute, mut rounds, mut wrong) = (Compute::default(), 0, 0);
         while is_going.load(Ordering::Relaxed) {
