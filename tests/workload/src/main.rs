@@ -22,6 +22,7 @@ mod process;
 mod rounds;
 mod route;
 mod sharing;
+mod writing;
 
 use std::io::{self, BufRead, Write};
 use std::{env, thread};
@@ -66,6 +67,7 @@ impl Workload {
             "reset" => memory.reset(gpu),
             "trim" => memory.trim(gpu),
             "write" => memory.write(args.next()?, args.next()?),
+            "write-blocks" => writing::first_blocks(memory, args.next()?, args.next()?),
             "read" => memory.read(args.next()?),
             "paint" => pattern::paint(memory.pointer(args.next()?)?, args.next()?, args.next()?, args.next()?),
             "check" => pattern::check(memory.pointer(args.next()?)?, args.next()?, args.next()?, args.next()?),
