@@ -154,15 +154,16 @@ def test_serve_can_be_killed_while_it_tidies_up_and_notes_refusals(machine, neig
         return Killer(machine.folder, "-f", *(word for path in paths for word in ("-P", path)))
 
     # The guard's thread tidies up too, by the same code. Steps are counted by thread, so one thread must take them all.
-    no_guard = "--guard=off"
+    # That one leaves them for later if the arbiter has the lock.
+    alone = ["--guard=off", "--no-arbiter"]
     killer = make_work()
-    daemon = Daemon(machine, no_guard, wrapper=killer.watch())
+    daemon = Daemon(machine, *alone, wrapper=killer.watch())
     daemon.process.terminate()
     daemon.process.wait(TIMEOUT)
 
     for step in killer.steps(["record.json", "refusals.json", "jsonl", "pwrite64"]):
         killer = make_work()
-        serve = machine.start([*killer.kill_at(step), BIN / "gpuslice", "serve", no_guard, "--listen", free_address()])
+        serve = machine.start([*killer.kill_at(step), BIN / "gpuslice", "serve", *alone, "--listen", free_address()])
         assert serve.process.wait(TIMEOUT) == -signal.SIGKILL, step
 
         assert [entry["id"] for entry in machine.json("ps")] == [neighbour.id], step
