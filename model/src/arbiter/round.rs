@@ -75,6 +75,11 @@ impl Seat {
         self.wanted.resident.min(self.allowance.total)
     }
 
+    /// One that keeps within its reserve need not prepare to leave.
+    pub fn may_be_moved(&self) -> bool {
+        self.part.lending.swaps && self.wanted.total.max(self.allowance.resident) > self.reserve()
+    }
+
     pub fn is_leaving(&self) -> bool {
         self.held.resident > self.allowance.resident
     }
@@ -166,7 +171,7 @@ impl<'a> Round<'a> {
                 space: outcome.space,
                 must_leave: outcome.is_evicted || seats.iter().any(Seat::is_leaving),
                 suspended: tenant.is_suspended,
-                crowded: seats.iter().any(|seat| seat.part.lending.swaps && is_crowded[seat.part.card]),
+                crowded: seats.iter().any(|seat| seat.may_be_moved() && is_crowded[seat.part.card]),
                 ..Loan::default()
             };
             for seat in seats {
