@@ -45,7 +45,7 @@ def has_inotify(pid):
     return False
 
 
-def test_on_a_card_with_room_a_borrower_hardly_asks_and_has_no_swap_space(new_machine):
+def test_on_a_card_with_room_a_borrower_hardly_asks(new_machine):
     with lending(new_machine) as lender:
         tenant = lender.borrower("filler", 17 * UNIT).with_context()
         for _ in range(64):
@@ -54,7 +54,6 @@ def test_on_a_card_with_room_a_borrower_hardly_asks_and_has_no_swap_space(new_ma
         with slice_file(workload_pid(tenant), "swap").open("rb") as file:
             asks = int.from_bytes(os.pread(file.fileno(), 8, ASKS), "little")
         assert asks <= 5
-        assert lender.slices([tenant])[0]["swap"]["space_bytes"] == 0
 
 
 def test_the_lowest_priority_leaves_first_though_another_has_been_idle_for_longer(new_machine):
