@@ -352,11 +352,16 @@ def test_a_suspended_container_that_ends_leaves_no_memory_and_no_mount(new_machi
         eventually(lambda: lender.machine.used() == 0, "the card is empty")
 
 
-def test_swap_space_shrinks_with_what_a_borrower_holds(new_machine):
+@pytest.mark.parametrize("is_out", [False, True], ids=["on-the-card", "swapped-out"])
+def test_swap_space_shrinks_with_what_a_borrower_holds(new_machine, is_out):
     with lending(new_machine) as lender:
         tenant, data = with_data(lender, "tenant")
         with swap_file_of(workload_pid(tenant)) as swap_file:
             eventually(lambda: allocated(swap_file) >= DATA, "it has swap space")
+            if is_out:
+                # The block's copy lies before those of the context, which stay.
+                lender.gpuslice("suspend", tenant.id)
+                lender.gpuslice("resume", tenant.id)
 
             tenant.do("free", data.block)
 
