@@ -31,11 +31,6 @@ impl<'a> Store<'a> {
         read_record(&self.slices_folder().join(key))
     }
 
-    /// The writers' lock, unless one has it. It lasts until the file is closed.
-    pub fn try_lock(self) -> Option<fs::File> {
-        lock::try_take(self.root)
-    }
-
     /// Fails, after some seconds, if one of the locks is stuck. The error names its holder.
     pub fn check_locks(self) -> Result<()> {
         ["", "events", "lib", "run/bundles"]

@@ -34,7 +34,7 @@ impl Store<'_> {
             untidy |= forget_abandoned_growth(slice);
         }
         slices.retain(|slice| !slice.members.is_empty());
-        if untidy && let Some(lock) = self.try_lock() {
+        if untidy && let Some(lock) = lock::try_take(self.root) {
             // A reader can answer even where it cannot write.
             let _ = Transaction::run(self, lock, |_| Ok(()));
         }
