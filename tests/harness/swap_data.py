@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from harness.borrowing import PROMPTLY, SIM_OPTIONS, UNIT, Lender
 from harness.busy_swaps import STRIPES
@@ -73,16 +73,6 @@ def await_state(lender: Lender, tenant: Session, state: str) -> None:
     eventually(lambda: lender.gpu(tenant)["state"] == state, f"{tenant.id} is {state}", PROMPTLY)
 
 
-def await_space(lender: Lender, *tenants: Session) -> None:
-    """Until the host has allocated the swap space for all that they can move."""
-
-    def has_space(entry: dict[str, Any]) -> bool:
-        movable = sum(gpu["memory_used_bytes"] - gpu["memory_fixed_bytes"] for gpu in entry["gpus"])
-        return bool(entry["swap"]["space_bytes"] >= movable > 0)
-
-    eventually(lambda: all(map(has_space, lender.slices(tenants))), "they have their swap space")
-
-
 def log(lender: Lender) -> str:
     """What the limiters and the daemon have said."""
     return Path(lender.machine.settings["log_file"]).read_text()
@@ -105,3 +95,9 @@ def slice_file(pid: int, name: str) -> Path:
 def allocated(descriptor: int) -> int:
     """The host's memory behind an open file."""
     return os.fstat(descriptor).st_blocks * 512
+
+
+def await_space(pid: int, size: int) -> None:
+    """Until the host has allocated so much swap space for the process's slice."""
+    with slice_file(pid, "swap").open("rb") as file:
+        eventually(lambda: allocated(file.fileno()) >= size, "it has its swap space")

@@ -17,6 +17,7 @@ from harness.swap_data import (
     ROOM_FOR_ONE,
     Data,
     allocated,
+    await_space,
     lending,
     log,
     peak,
@@ -356,8 +357,8 @@ def test_a_suspended_container_that_ends_leaves_no_memory_and_no_mount(new_machi
 def test_swap_space_shrinks_with_what_a_borrower_holds(new_machine, is_out):
     with lending(new_machine) as lender:
         tenant, data = with_data(lender, "tenant")
-        with swap_file_of(workload_pid(tenant)) as swap_file:
-            eventually(lambda: allocated(swap_file) >= DATA, "it has swap space")
+        await_space(pid := workload_pid(tenant), DATA)
+        with swap_file_of(pid) as swap_file:
             if is_out:
                 # The block's copy lies before those of the context, which stay.
                 lender.gpuslice("suspend", tenant.id)

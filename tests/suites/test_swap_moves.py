@@ -242,7 +242,7 @@ def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):
         idle, data = with_data(lender, "idle")
         idle_pid = workload_pid(idle)
         eventually(lambda: is_idle(idle_pid), "the idle one is known to be")
-        await_space(lender, busy, idle)
+        await_space(idle_pid, DATA)
 
         with_data(lender, "third", 2 * UNIT)
 
