@@ -118,6 +118,7 @@ impl Handler<'_> {
         let (account, gpu) = (self.account, self.own_card(alloc.parent)?);
         let charge = |bytes| Charge { gpu, bytes };
         let forecast = memory.bytes();
+        self.swap.finish_models(account);
         let params = self.swap.is_cudas(alloc.parent).then(|| alloc.block_params()).flatten();
         account.charge(charge(forecast), params.is_some() && forecast >= PAGE && self.swap.can_move(account, gpu))?;
         self.send().map_err(|stop| {

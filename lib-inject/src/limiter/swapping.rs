@@ -80,7 +80,6 @@ impl Handler<'_> {
         }
         if let Some((gpu, model)) = self.model(object, size).and_then(|model| Some((self.card(model.device)?, model))) {
             self.swap.add_model(gpu, model);
-            self.swap.make_engines(self.account);
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ impl Idleness {
             let is_short = switch_ns.is_some_and(|switch| pause < switch);
             self.patience = if is_short {
                 2 * pause
-            } else if pause > 4 * self.patience() {
+            } else if pause > 2 * self.patience() {
                 self.patience / 2
             } else {
                 self.patience

@@ -59,6 +59,8 @@ struct Card {
     uuid: GpuUuid,
     /// Known once a group for copies is ready.
     model: Option<Model>,
+    /// The context has made all of its groups.
+    is_model_whole: bool,
     engine: Option<Engine>,
     has_failed: bool,
 }
@@ -152,7 +154,13 @@ impl Swap {
             self.uvm = link.driver_release().and_then(UvmLayout::of).map(|layout| Uvm { link, client, fd, layout });
         }
         if self.uvm.is_some_and(|uvm| uvm.client == client) {
-            self.cards.entry(gpu).or_insert(Card { uuid, model: None, engine: None, has_failed: false });
+            self.cards.entry(gpu).or_insert(Card {
+                uuid,
+                model: None,
+                is_model_whole: false,
+                engine: None,
+                has_failed: false,
+            });
         }
     }
 
@@ -168,11 +176,19 @@ impl Swap {
 
     /// Adds to what an engine on this card is made after.
     pub fn add_model(&mut self, gpu: usize, mut model: Model) {
-        if let Some(card) = self.cards.get_mut(&gpu) {
+        if let Some(card) = self.cards.get_mut(&gpu).filter(|card| !card.is_model_whole) {
             let mut recipes = card.model.take().map_or(Vec::new(), |earlier| earlier.recipes);
             recipes.append(&mut model.recipes);
-            recipes.truncate(LANES);
+
             card.model = Some(Model { recipes, ..model });
+        }
+    }
+
+    /// A context makes its groups one after another, so they are all there once it takes more memory, or rests.
+    pub fn finish_models(&mut self, account: &Account) {
+        let unfinished = self.cards.values_mut().filter(|card| card.model.is_some() && !card.is_model_whole);
+        if unfinished.map(|card| card.is_model_whole = true).count() > 0 {
+            self.make_engines(account);
         }
     }
 
@@ -206,9 +222,11 @@ impl Swap {
     }
 
     /// Makes the engines and lanes that a borrower lacks. If one fails, what is on that card stays there.
-    pub fn make_engines(&mut self, account: &Account) {
+    fn make_engines(&mut self, account: &Account) {
         let Some(uvm) = self.uvm.filter(|_| self.has_thread && !self.keeps_all) else { return };
-        for (&gpu, card) in self.cards.iter_mut().filter(|(gpu, card)| !card.has_failed && account.swaps(**gpu)) {
+        for (&gpu, card) in
+            self.cards.iter_mut().filter(|(gpu, card)| card.is_model_whole && !card.has_failed && account.swaps(**gpu))
+        {
             let (ledger, index) = (&account.region.ledger, account.region.gpu(gpu).nvml_index);
             let had_engine = card.engine.is_some();
             match card.make_engine(uvm) {
@@ -237,7 +255,8 @@ impl Swap {
 impl Card {
     fn make_engine(&mut self, uvm: Uvm) -> Result<(), Failure> {
         let Some(Model { device, subdevice, doorbell, userd_flags, ref recipes }) = self.model else { return Ok(()) };
-        for &recipe in recipes.iter().skip(self.engine.as_ref().map_or(0, Engine::lanes)) {
+        // The last ones: the driver wipes freed memory on the first engine, which would slow a swap-in.
+        for &recipe in recipes.iter().rev().take(LANES).skip(self.engine.as_ref().map_or(0, Engine::lanes)) {
             if let Some(engine) = &mut self.engine {
                 engine.add_lane(recipe)?;
             } else {

@@ -116,9 +116,12 @@ fn pin(account: &Account, borrowing: &'static Borrowing, swap: &Mutex<Swap>, gpu
 
 impl Step<'_> {
     fn take(mut self) -> Next {
-        self.swap.make_engines(self.account);
         self.look_for_work();
         self.plan_space();
+        if self.is_steady() {
+            self.swap.finish_models(self.account);
+        }
+        self.swap.make_engines(self.account);
         let next = self.act();
         self.report();
         next
