@@ -45,7 +45,7 @@ impl Records {
         }
     }
 
-    /// Call it with the store's lock, so that the policies are those of the records. Says whether any has changed.
+    /// Says whether any has changed.
     pub fn refresh(&mut self, store: Store, inbox: &Inbox) -> Result<bool> {
         let folder = store.slices_folder();
         let comes_or_goes = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpuslice_host::devices::DeviceCache;
 use gpuslice_host::store::{Store, ledger};
 use gpuslice_host::{clock, disk, process};
-use gpuslice_model::arbiter::{self, Cards, Decision, Tenant, World};
+use gpuslice_model::arbiter::{self, Cards, Tenant, World, lowers};
 use gpuslice_model::moment::Moment;
 use gpuslice_model::slice::Slice;
 use gpuslice_model::{Context, Result};
@@ -32,7 +32,7 @@ const MAX_ROUNDS: usize = 8;
 pub struct Session<'a> {
     daemon: &'a Daemon,
     store: Store<'a>,
-    /// The state folder, for its lock.
+    /// The state folder that it watches.
     folder: File,
     inbox: Inbox,
     records: Records,
@@ -117,12 +117,7 @@ impl<'a> Session<'a> {
 
         for _ in 0..MAX_ROUNDS {
             self.read(now)?;
-            // A reservation is judged by the loans, so none may rise between that and its record.
-            let locked = retry_on_intr(|| flock(&self.folder, FlockOperation::LockExclusive));
-            locked.context(|| format!("cannot lock {}", self.store.root.display()))?;
-            let outcome = self.decide(now);
-            let _ = flock(&self.folder, FlockOperation::Unlock);
-            outcome?.into_iter().for_each(|decision| self.follow_up(&decision, now));
+            self.next = self.decide(now)?;
             if self.unread.is_empty() {
                 break;
             }
@@ -174,11 +169,12 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Decides and publishes, unless new records bring tenants that must be read first. The caller has the lock.
-    fn decide(&mut self, now: Moment) -> Result<Option<Decision>> {
-        self.hear(now);
-        if self.records.refresh(self.store, &self.inbox)? && self.follow_records(now) {
-            return Ok(None);
+    /// Decides and publishes, unless the records overtake that. Gives the time by which to decide again.
+    fn decide(&mut self, now: Moment) -> Result<Option<Moment>> {
+        if self.refresh_records(now)? == Some(true) {
+            // A slice that has just begun to ask may take what it likes until the writer has published its policy.
+            drop(self.lock()?);
+            return Ok(Some(now));
         }
         let allocated = self.tenants.iter().map(|tenant| tenant.allocated).sum();
         let world = World {
@@ -189,22 +185,41 @@ impl<'a> Session<'a> {
             wall_ns: wall_ns(),
         };
         let decision = arbiter::decide(&world, &mut self.tenants);
+        for &(index, news) in &decision.news {
+            self.events.tell(&self.clients, index, news, now);
+        }
+
+        // A reservation is judged by the loans, so none may rise between that and its record.
+        let raises = decision.loans.iter().any(|(index, loan)| lowers(loan, &self.tenants[*index].loan));
+        let lock = raises.then(|| self.lock()).transpose()?;
+        if raises && self.refresh_records(now)?.is_some() {
+            return Ok(Some(now));
+        }
         for &(index, loan) in &decision.loans {
             if self.clients[index].publish(&mut self.tenants[index], loan, now) {
                 self.unread.insert(index);
             }
         }
-        Ok(Some(decision))
-    }
+        drop(lock);
 
-    fn follow_up(&mut self, decision: &Decision, now: Moment) {
-        self.next = decision.next;
         self.unread.extend(&decision.reread);
         self.allocator.plan(&decision.space, &self.clients, &mut self.tenants, now);
         self.gauge.note(!self.tenants.is_empty(), !decision.loans.is_empty(), decision.measure);
-        for &(index, news) in &decision.news {
-            self.events.tell(&self.clients, index, news, now);
-        }
+        Ok(decision.next)
+    }
+
+    /// The store's. It is waited for in the kernel, and so comes before those of the commands, which poll.
+    fn lock(&self) -> Result<File> {
+        let root = self.store.root;
+        let folder = File::open(root).map_err(|error| disk::failure("open", root, &error))?;
+        let locked = retry_on_intr(|| flock(&folder, FlockOperation::LockExclusive));
+        locked.map(|()| folder).context(|| format!("cannot lock {}", root.display()))
+    }
+
+    /// `None` if they are as they were, and else whether a tenant is new or changed.
+    fn refresh_records(&mut self, now: Moment) -> Result<Option<bool>> {
+        self.hear(now);
+        Ok(self.records.refresh(self.store, &self.inbox)?.then(|| self.follow_records(now)))
     }
 
     /// Brings the cards and the tenants up to the records. Says whether there is a new tenant.
