@@ -153,6 +153,10 @@ impl Engine {
         index.map(|index| self.chunks.remove(index)).is_some()
     }
 
+    pub fn holds_copies_outside(&self, loan: &Loan) -> bool {
+        (0..self.used.div_ceil(CHUNK)).zip(&self.chunks).any(|(_, chunk)| !chunk.claim.lies_in(loan))
+    }
+
     /// The offset in the space for a block's copy, if there is room.
     pub fn allot(&mut self, bytes: u64) -> Option<u64> {
         let offset = Some(self.used).filter(|used| used + bytes <= self.space())?;
@@ -160,8 +164,9 @@ impl Engine {
         Some(offset)
     }
 
-    pub fn forget_copies(&mut self) {
+    pub fn forget_copies(&mut self, loan: &Loan) {
         self.used = 0;
+        self.chunks.retain(|chunk| chunk.claim.lies_in(loan));
     }
 
     /// The copy of so many bytes between an address of the card and an offset that was allotted.

@@ -116,8 +116,8 @@ fn pin(account: &Account, borrowing: &'static Borrowing, swap: &Mutex<Swap>, gpu
 
 impl Step<'_> {
     fn take(mut self) -> Next {
-        self.look_for_work();
         self.plan_space();
+        self.look_for_work();
         if self.is_steady() {
             self.swap.finish_models(self.account);
         }
@@ -164,6 +164,11 @@ impl Step<'_> {
                 self.watch.ask_again_at = now + (8 * (now - halt.since)).max(POLL_NS);
             }
             has_work |= self.swap.keeps_all || !self.swap.channels.can_be_watched();
+            // The host wants space back that holds copies, as after a free. Coming back is what packs them anew.
+            let mut engines = self.swap.cards.values().filter_map(|card| card.engine.as_ref());
+            has_work |= self.is_steady()
+                && !self.loan.suspended
+                && engines.any(|engine| engine.holds_copies_outside(&self.loan));
         }
         if has_work {
             self.saw_work();
@@ -217,7 +222,7 @@ impl Step<'_> {
         // Even a failed opening may let some channels run, and so outdate every copy.
         for (&gpu, card) in &mut self.swap.cards {
             self.swap.blocks.forget_copies(gpu);
-            card.engine.iter_mut().for_each(Engine::forget_copies);
+            card.engine.iter_mut().for_each(|engine| engine.forget_copies(&self.loan));
         }
         self.swap.halt = None;
         self.watch.must_open = self.set_closed(false).is_err();
