@@ -18,7 +18,7 @@ use crate::physical::{Physical, Subtree, memory_object};
 use crate::{Result, State, Table, driver, error, put, state};
 
 /// With its USERD block and the 264 MiB of this stack, a context takes 500 MiB.
-const SIZES: ([u64; 4], u64) = ([56, 86, 90, 2], 1024);
+const SIZES: ([u64; 4], u64) = ([2, 56, 86, 90], 1024);
 /// And with 6 MiB of stack, 16.
 const SMALL_SIZES: ([u64; 4], u64) = ([2; 4], 16);
 const LIMIT_STACK_SIZE: u32 = 0;
@@ -61,11 +61,14 @@ impl Context {
         let buffer = |mib| {
             Mapping::new(device, memory_object(buffers.handle, class::VIDEO_MEMORY, ATTR_VIDEO, mib * MIB)?, mib * MIB)
         };
-        let buffer_mappings = buffer_sizes.into_iter().map(buffer).collect::<Result<_>>()?;
+        // As on a card, little comes before the channels.
+        let [first, rest @ ..] = buffer_sizes;
+        let (first, channels) = (buffer(first)?, Channels::new(&space)?);
+        let buffer_mappings = [Ok(first)].into_iter().chain(rest.into_iter().map(buffer)).collect::<Result<_>>()?;
         let context = Self {
             ordinal,
             device,
-            channels: Channels::new(&space)?,
+            channels,
             submitted_ns: 0,
             chunk: None,
             stack_limit,
