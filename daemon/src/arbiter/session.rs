@@ -161,7 +161,7 @@ impl<'a> Session<'a> {
             let (client, tenant) = (&mut self.clients[index], &mut self.tenants[index]);
             client.listen(self.store, &self.inbox, tenant, now)?;
             if tenant.read == Moment::ZERO {
-                self.allocator.take_over(client, tenant.allocated, now);
+                self.allocator.take_over(client, tenant, now);
             }
             self.by_watch.extend(client.watch.map(|watch| (watch, index)));
             client.read(&ledgers, tenant, now);

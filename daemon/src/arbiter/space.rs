@@ -83,8 +83,7 @@ impl Allocator {
                 self.due = Some(self.due.map_or(later, |due| due.min(later)));
                 continue;
             }
-            // No loan may offer what is being cut off.
-            tenants[index].allocated = from.min(bytes);
+            tenants[index].cut_to = (bytes < from).then_some(bytes);
             self.start(client, file, from, bytes.min(from + PIECE), now);
             moving += 1;
             is_needed |= is_urgent;
@@ -107,7 +106,7 @@ impl Allocator {
         work.not_before = Some(now + work.pause);
         let is_its = |client: &Client| client.swap_file().is_some_and(|file| Arc::ptr_eq(file, &job.file));
         if let Some(index) = clients.iter().position(is_its) {
-            tenants[index].allocated = bytes;
+            (tenants[index].allocated, tenants[index].cut_to) = (bytes, None);
         }
         if outcome.is_err() || (is_done && job.to > job.from) {
             self.failure = outcome.err();
@@ -115,10 +114,12 @@ impl Allocator {
     }
 
     /// Gives back what an arbiter that died was allocating, or had begun to give back.
-    pub fn take_over(&mut self, client: &Client, allocated: u64, now: Moment) {
-        let Some(file) = client.swap_file().filter(|file| file.size() > allocated) else { return };
+    pub fn take_over(&mut self, client: &Client, tenant: &mut Tenant, now: Moment) {
+        let Some(file) = client.swap_file().filter(|file| file.size() > tenant.allocated) else { return };
         if !self.work.contains_key(&client.slice.key) {
-            self.start(client, file, allocated, allocated, now);
+            let (from, to) = (file.size(), tenant.allocated);
+            (tenant.allocated, tenant.cut_to) = (from, Some(to));
+            self.start(client, file, from, to, now);
         }
     }
 
@@ -168,7 +169,6 @@ fn grow(file: &SwapFile, from: u64, to: u64) -> (u64, Result<()>) {
     (from, outcome)
 }
 
-/// What is left counts for no more than `from`: beyond that, nothing says that it is allocated.
 fn shrink(file: &SwapFile, from: u64, to: u64) -> (u64, Result<()>) {
-    (file.shrink(to).inspect_err(|error| log::warn!("{error}")).map_or(to, |left| left.min(from)), Ok(()))
+    (file.shrink(to).inspect_err(|error| log::warn!("{error}")).unwrap_or(from), Ok(()))
 }

@@ -66,7 +66,7 @@ impl Round<'_> {
             } else {
                 allocated
             };
-            self.outcomes[index].space = bytes.min(allocated);
+            self.outcomes[index].space = bytes.min(self.tenants[index].cut_to.unwrap_or(allocated));
             if bytes != allocated {
                 let is_urgent = self.tenants[index].is_suspended || self.is_leaving(index);
                 self.decision.space.push((index, Space { bytes, is_urgent }));

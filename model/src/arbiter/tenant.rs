@@ -23,6 +23,8 @@ pub struct Tenant {
     pub read: Moment,
     /// The bytes of swap space that it has.
     pub allocated: u64,
+    /// Its file is being cut down to this. No loan may offer the rest, which counts until it is gone: it may be locked.
+    pub cut_to: Option<u64>,
     pub memory: Memory,
 }
 
@@ -76,6 +78,7 @@ impl Tenant {
             report: None,
             read: Moment::ZERO,
             allocated: 0,
+            cut_to: None,
             memory: Memory::default(),
         }
     }

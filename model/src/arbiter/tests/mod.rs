@@ -246,3 +246,17 @@ fn two_that_grow_past_the_card_at_once_both_get_there() {
         assert!(took < 10_000, "{took} ms in steps of {step} MiB");
     }
 }
+
+#[test]
+fn swap_space_that_is_being_given_back_is_promised_to_nobody_until_it_is_gone() {
+    let mut host = host_with(16, &[1]);
+    host.swap_space = 8 * GIB;
+    let late = host.add(vec![Share { goal: 4 * GIB, ..Share::default() }], true, Normal);
+    while !host.programs[late].is_whole() {
+        // A process keeps its chunks locked.
+        (host.tenants[0].allocated, host.tenants[0].cut_to) = (6 * GIB, Some(0));
+        host.tick();
+        assert_eq!(host.tenants[0].loan.space, 0);
+    }
+    assert_eq!((host.resident(late), host.programs[late].refusal), (2 * GIB - 256 * MIB, Some(Shortage::SwapSpace)));
+}
