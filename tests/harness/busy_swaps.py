@@ -98,7 +98,6 @@ def _route(route: str) -> Program:
         f"the route `{route}`",
         partial(_on_route, route, BLOCK),
         stays=route in ("managed", "exported"),
-        needs_card="the simulated driver cannot copy to an array" if route in ("array", "mipmap") else "",
     )
 
 

@@ -227,11 +227,11 @@ def test_a_cap_does_not_open_a_swapped_out_borrower_and_holds_once_it_is_back(ne
 
 
 def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):
-    def is_idle(pid):
+    def idle_since(pid):
         # The first row's `IDLE_SINCE`: see region/src/swap/layout.rs.
         with slice_file(pid, "swap").open("rb") as file:
             file.seek((512 + 2) * 8)
-            return file.read(8) != bytes(8)
+            return int.from_bytes(file.read(8), "little")
 
     with lending(new_machine) as lender:
         lender.shrink(9 * UNIT)
@@ -240,13 +240,14 @@ def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):
         # Its last new work is older than the other's.
         busy.do("launch", 600 * SECOND, 1)
         idle, data = with_data(lender, "idle")
-        idle_pid = workload_pid(idle)
-        eventually(lambda: is_idle(idle_pid), "the idle one is known to be")
+        idle_pid, before = workload_pid(idle), time.time_ns()
+        data.change()
+        eventually(lambda: idle_since(idle_pid) > before, "it is known to be idle since its last work")
         await_space(idle_pid, DATA)
 
         with_data(lender, "third", 2 * UNIT)
 
-        assert not is_idle(busy_pid)
+        assert idle_since(busy_pid) == 0
         assert (lender.swaps([busy]).outs, lender.swaps([idle]).outs > 0) == (0, True)
         assert data.is_whole()
 
