@@ -100,6 +100,9 @@ impl SwapFile {
     /// Allocates the data from `from` up to `to`, multiples of [`CHUNK`]. The pages count against the caller's cgroup,
     /// and no container's. After an error, [`Self::shrink`] gives back what was allocated.
     pub fn grow(&self, from: u64, to: u64) -> Result<()> {
+        // Huge pages are pinned sooner, and the card copies to scattered small ones at as little as half the speed. A
+        // kernel that has none refuses this.
+        let _ = self.configure("huge", "always");
         let grow = || -> io::Result<()> {
             // Chunk by chunk, since a limiter's `pwrite` waits for the same lock.
             for chunk in from / CHUNK..to / CHUNK {
@@ -124,8 +127,12 @@ impl SwapFile {
     }
 
     fn resize(&self, space: u64) -> io::Result<()> {
+        self.configure("size", &(ACCOUNT_SIZE as u64 + space).to_string())
+    }
+
+    fn configure(&self, option: &str, value: &str) -> io::Result<()> {
         let context = fspick(&self.mount, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
-        fsconfig_set_string(&context, "size", (ACCOUNT_SIZE as u64 + space).to_string())?;
+        fsconfig_set_string(&context, option, value)?;
         Ok(fsconfig_reconfigure(&context)?)
     }
 

@@ -164,7 +164,7 @@ impl Borrowing {
         } else if loan.answered < wait.ticket {
             "the arbiter does not answer; see whether gpuslice serve runs on the host"
         } else {
-            "other slices have the room; gpuslice ps on the host shows them"
+            "others have the room, in slices or outside them; see gpuslice ps and nvidia-smi on the host"
         };
         (wait.ticket, wait.asked_at) = (self.rows.ask(), now);
         self.wake_arbiter();

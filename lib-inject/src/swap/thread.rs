@@ -371,7 +371,9 @@ impl Step<'_> {
             self.watch.size = (size, self.now);
         }
         if self.is_steady() || self.loan.crowded || self.loan.must_leave || self.loan.suspended {
-            self.watch.space_wanted = self.swap.cards.keys().map(|&gpu| self.space_for(gpu)).sum();
+            // The host grants no more than the blocks take, whatever holes their copies have left.
+            let wanted = |&gpu: &usize| self.space_for(gpu).min(self.swap.blocks.bytes(gpu).next_multiple_of(CHUNK));
+            self.watch.space_wanted = self.swap.cards.keys().map(wanted).sum();
         }
     }
 
