@@ -22,6 +22,11 @@ impl Disk {
         Ok(Self { root: root.canonicalize().with_context(|| format!("cannot open {}", root.display()))? })
     }
 
+    /// Whether these are this process's own files, so that a program which it runs sees the same.
+    pub fn is_own(&self) -> bool {
+        self.root == Path::new("/")
+    }
+
     /// Where this process finds the host's `path`. Links are followed as the host would, so a linked config stays a link.
     pub fn locate(&self, path: &Path) -> Result<PathBuf> {
         let (mut found, mut rest, mut links) = (self.root.clone(), path.to_owned(), 0);
@@ -63,6 +68,16 @@ impl Disk {
         }
         .map_err(|error| failure("write", &change.path, &error))?;
         Ok(backup)
+    }
+
+    /// Takes back a change that was made.
+    pub fn revert(&self, change: &Change) -> Result<()> {
+        let path = self.locate(&change.path)?;
+        match &change.before {
+            Some(before) => replace(&path, before, fs::metadata(&path).ok().as_ref(), 0o644),
+            None => fs::remove_file(&path),
+        }
+        .map_err(|error| failure("restore", &change.path, &error))
     }
 
     /// An earlier backup is never overwritten, and is used again when it holds the same.

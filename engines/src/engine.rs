@@ -9,13 +9,14 @@ use gpuslice_host::config::PATH_VARIABLE;
 use gpuslice_host::runtime::{HOOK, SHIM};
 
 use crate::editor::folder_for_extras;
-use crate::{Disk, Editor, Files, Plan, Setup, containerd, crio, docker, k3s, podman, toml};
+use crate::{Disk, Editor, Files, Plan, Setup, containerd, crio, docker, generated, k3s, podman, toml};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Engine {
     Docker,
     Containerd,
     K3s,
+    Rke2,
     Podman,
     #[value(alias = "crio")]
     CriO,
@@ -26,7 +27,8 @@ impl Engine {
         match self {
             Self::Docker => &docker::Docker,
             Self::Containerd => &containerd::Containerd,
-            Self::K3s => &k3s::K3s,
+            Self::K3s => &k3s::K3S,
+            Self::Rke2 => &k3s::RKE2,
             Self::Podman => &podman::Podman,
             Self::CriO => &crio::Crio,
         }
@@ -36,21 +38,39 @@ impl Engine {
         Ok(match self {
             Self::Docker => "/etc/docker/daemon.json".into(),
             Self::Containerd => "/etc/containerd/config.toml".into(),
-            Self::K3s => k3s::template(files)?,
+            Self::K3s => k3s::K3S.template(files)?,
+            Self::Rke2 => k3s::RKE2.template(files)?,
             Self::Podman => podman::hook_file(files)?,
             Self::CriO => "/etc/crio/crio.conf.d/99-gpuslice.conf".into(),
         })
     }
 
+    /// Refuses the usual config on a host whose pods run by another.
+    pub fn check_is_used(self, files: &dyn Files, usual: &Path) -> Result<()> {
+        let own = match self {
+            Self::Containerd => None,
+            Self::K3s => Some(k3s::K3S.rendered(files)?),
+            Self::Rke2 => Some(k3s::RKE2.rendered(files)?),
+            _ => return Ok(()),
+        };
+        if own.is_some_and(|own| matches!(files.read(&own), Ok(Some(_)))) {
+            return Ok(());
+        }
+        let rendered = [k3s::K3S, k3s::RKE2].into_iter().filter_map(|it| Some((it.name, it.rendered(files).ok()?)));
+        let configs: Vec<_> = rendered.chain([("k0s", generated::K0S_CONFIG.into())]).collect();
+        generated::refuse_beside(files, usual, &configs)
+    }
+
     /// The program whose presence shows that a host has this engine.
-    pub fn program(self) -> &'static str {
-        match self {
+    pub fn program(self) -> Option<&'static str> {
+        Some(match self {
             Self::Docker => "dockerd",
             Self::Containerd => "containerd",
             Self::K3s => "k3s",
+            Self::Rke2 => "rke2",
             Self::Podman => "podman",
             Self::CriO => "crio",
-        }
+        })
     }
 
     /// The command that makes a changed config take effect. Podman has no daemon.
@@ -59,6 +79,7 @@ impl Engine {
             Self::Docker => Some("systemctl reload docker"),
             Self::Containerd => Some("systemctl restart containerd"),
             Self::K3s => Some("systemctl restart k3s (on an agent, k3s-agent)"),
+            Self::Rke2 => Some("systemctl restart rke2-server (on an agent, rke2-agent)"),
             Self::Podman => None,
             Self::CriO => Some("systemctl restart crio"),
         }
@@ -91,10 +112,11 @@ impl Engine {
             // The engine may still be running on what the file said before it was damaged.
             Err(_) => disk.source(config).is_ok_and(|file| [SHIM, HOOK].iter().any(|name| file.text.contains(name))),
         };
-        let configs = if self == Self::Podman {
-            podman::all_hook_files(disk)
-        } else {
-            self.default_config(disk).into_iter().collect()
+        let usual = self.default_config(disk).into_iter();
+        let configs = match self {
+            Self::Podman => podman::all_hook_files(disk),
+            Self::Containerd => usual.chain([generated::K0S_DROP_IN.into()]).collect(),
+            _ => usual.collect(),
         };
         configs.into_iter().filter(names_ours).collect()
     }

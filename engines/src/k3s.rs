@@ -1,4 +1,4 @@
-//! k3s: a block in the template from which it writes containerd's config at every start.
+//! k3s and RKE2: a block in the template from which each writes containerd's config at every start.
 //!
 //! The template is Go's, not TOML, so our part stands between two comments.
 
@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use gpuslice_model::Error;
 use serde_json::Value;
+use yaml_rust2::YamlLoader;
 
 use crate::containerd::{self, Containerd};
 use crate::text::{Source, append};
 use crate::{Editor, Files, HANDLER, Plan, Setup, editor, toml};
 
-const FOLDER: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
 const TEMPLATE_V2: &str = "config.toml.tmpl";
 const TEMPLATE_V3: &str = "config-v3.toml.tmpl";
 const RENDERED: &str = "config.toml";
@@ -25,31 +25,82 @@ const END: &str = "# End of gpuslice's part.";
 /// k3s gives its own handlers the cgroup driver in the same way.
 const CGROUP_DRIVER: &str = "  SystemdCgroup = {{ .SystemdCgroup }}\n";
 
-/// The template that k3s reads; with none, the one for the config version that it wrote last.
-pub fn template(files: &dyn Files) -> Result<PathBuf> {
-    let folder = Path::new(FOLDER);
-    for name in [TEMPLATE_V3, TEMPLATE_V2] {
-        if files.read(&folder.join(name))?.is_some() {
-            return Ok(folder.join(name));
-        }
-    }
-    let rendered = toml::parse(&files.source(&folder.join(RENDERED))?)?;
-    Ok(folder.join(if rendered["version"].as_u64() >= Some(3) { TEMPLATE_V3 } else { TEMPLATE_V2 }))
+pub const K3S: K3s = K3s { name: "k3s" };
+pub const RKE2: K3s = K3s { name: "rke2" };
+
+/// k3s, or RKE2, which is built on it.
+pub struct K3s {
+    pub name: &'static str,
 }
 
-pub struct K3s;
+impl K3s {
+    /// The template that it reads; with none, the one for the config version that it wrote last.
+    pub fn template(&self, files: &dyn Files) -> Result<PathBuf> {
+        let rendered = self.rendered(files)?;
+        for name in [TEMPLATE_V3, TEMPLATE_V2] {
+            if files.read(&rendered.with_file_name(name))?.is_some() {
+                return Ok(rendered.with_file_name(name));
+            }
+        }
+        let version = stated_version(&files.source(&rendered)?.text);
+        Ok(rendered.with_file_name(if version >= Some(3) { TEMPLATE_V3 } else { TEMPLATE_V2 }))
+    }
+
+    /// The config that it writes, below its `data-dir`. Of its own config files, a later one overrides an earlier one.
+    pub fn rendered(&self, files: &dyn Files) -> Result<PathBuf> {
+        let mut data = Path::new("/var/lib/rancher").join(self.name);
+        for pattern in ["config.yaml", "config.yaml.d/*.y*ml"] {
+            for path in files.glob(&Path::new("/etc/rancher").join(self.name).join(pattern))? {
+                let documents = YamlLoader::load_from_str(&files.source(&path)?.text).map_err(|error| {
+                    Error::host(format!("cannot read data-dir in {}: {error}", path.display()))
+                        .with_cure("mend the file, or name the template with --engine-config")
+                })?;
+                let named = documents.first().and_then(|settings| settings["data-dir"].as_str());
+                data = named.filter(|folder| !folder.is_empty()).map_or(data, |folder| Path::new("/").join(folder));
+            }
+        }
+        Ok(data.join("agent/etc/containerd").join(RENDERED))
+    }
+
+    /// The config version that the template gives. One that would not be read, or gives version 1, is refused.
+    fn version(&self, files: &dyn Files, file: &Source) -> Result<u64> {
+        let (name, path, newer) = (self.name, file.path.display(), file.path.with_file_name(TEMPLATE_V3));
+        let is_v3 = file.path == newer;
+        if file.path.ends_with(RENDERED) {
+            let cause = format!("{name} would overwrite {path} at its next start");
+            bail!(Error::host(cause).with_cure(format!("name {TEMPLATE_V3} or {TEMPLATE_V2}")));
+        }
+        if !is_v3 && (!file.path.ends_with(TEMPLATE_V2) || files.read(&newer)?.is_some()) {
+            let cure = format!("name {TEMPLATE_V3}, or where there is none, {TEMPLATE_V2}");
+            bail!(Error::host(format!("{name} would not read {path}")).with_cure(cure));
+        }
+        let extends_base = file.text.trim().is_empty()
+            || settings(&file.text).any(|(_, line)| line.contains("template") && line.contains("\"base\""));
+        let rendered = files.source(&file.path.with_file_name(RENDERED))?;
+        let (judged, cure) = match extends_base {
+            true if is_v3 => return Ok(3),
+            true if rendered.text.trim().is_empty() || stated_version(&rendered.text) >= Some(2) => return Ok(2),
+            true => (&rendered, format!("restart {name} if its template has changed since, or else upgrade it")),
+            false => (file, format!("rewrite it in version 2, or on top of {}", BASE.trim())),
+        };
+        stated_version(&judged.text).filter(|&version| version >= 2).ok_or_else(|| {
+            let cause = format!("{} is in config version 1, which gpuslice does not edit", judged.path.display());
+            Error::host(cause).with_cure(cure).into()
+        })
+    }
+}
+
+/// The number on a line `version = N` above the first table.
+fn stated_version(text: &str) -> Option<u64> {
+    let mut top = settings(text).take_while(|(_, line)| !line.starts_with('['));
+    top.find_map(|(_, line)| toml_edit::de::from_str::<Value>(line).ok()?["version"].as_u64())
+}
 
 impl Editor for K3s {
     fn install(&self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
-        if config.extension().is_none_or(|extension| extension != "tmpl") {
-            bail!(
-                Error::host(format!("k3s would overwrite {} at its next start", config.display()))
-                    .with_cure(format!("name {TEMPLATE_V3} or {TEMPLATE_V2}"))
-            );
-        }
         let file = files.source(config)?;
-        let version = if config.ends_with(TEMPLATE_V3) || file.text.contains("io.containerd.cri.v1.") { 3 } else { 2 };
-        let (part, path) = (our_part(&file)?, containerd::handler_path(version, HANDLER));
+        let part = our_part(&file)?;
+        let path = containerd::handler_path(self.version(files, &file)?, HANDLER);
         let existing = part.clone().map(|part| handler_in(&file, part, &path)).transpose()?.unwrap_or_default();
         let handler = containerd::handler(&existing, &Value::Null, &setup.runtime);
         let mut block = BEGIN.to_owned();
@@ -68,6 +119,13 @@ impl Editor for K3s {
         };
         let mut plan = Plan::default();
         plan.write(&file, &text);
+        if !plan.changes.is_empty() && files.read(&config.with_file_name(RENDERED))?.is_none() {
+            plan.notes.push(format!(
+                "{} has written no config beside this template; if it is started with --data-dir, name the template \
+                 there with --engine-config",
+                self.name
+            ));
+        }
         Ok(plan)
     }
 
@@ -100,7 +158,7 @@ impl Editor for K3s {
         let rendered = config.with_file_name(RENDERED);
         match Containerd.registered(files, &rendered)? {
             Some(_) => Containerd.faults(files, &rendered),
-            None => Ok(vec![format!("k3s has not yet written the handler into {}", rendered.display())]),
+            None => Ok(vec![format!("{} has not yet written the handler into {}", self.name, rendered.display())]),
         }
     }
 }
@@ -149,7 +207,7 @@ mod tests {
     use crate::testing::Host;
 
     fn path(name: &str) -> String {
-        format!("{FOLDER}/{name}")
+        format!("/var/lib/rancher/k3s/agent/etc/containerd/{name}")
     }
 
     #[test]

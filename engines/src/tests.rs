@@ -39,6 +39,7 @@ fn a_file_saved_on_windows_keeps_its_bom_and_line_endings() {
         (Engine::Docker, "{\n  \"debug\": true\n}\n"),
         (Engine::Containerd, "# mine\nversion = 2\n"),
         (Engine::K3s, "{{ template \"base\" . }}\n# mine\n"),
+        (Engine::Rke2, "{{ template \"base\" . }}\n# mine\n"),
         (Engine::CriO, "# mine\n[crio.runtime]\n"),
     ] {
         let (config, saved) = (config_of(engine), format!("\u{feff}{}", text.replace('\n', "\r\n")));

@@ -27,6 +27,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let engine = args.target.engine;
     let (disk, engine_config) = args.target.open()?;
+    if args.target.has_usual_config() {
+        engine.check_is_used(&disk, &engine_config)?;
+    }
     let folder = match &args.bin_dir {
         Some(folder) => std::path::absolute(folder)?,
         None => std::env::current_exe()?.with_file_name(""),
@@ -41,7 +44,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         config: own_config(&disk, named)?,
     };
     let plan = engine.install(&disk, &engine_config, &setup)?;
-    if args.target.carry_out(&plan, &disk, &engine_config, "is already set up")? {
+    let check = || gpuslice_engines::check(engine, &disk, &engine_config);
+    if args.target.carry_out(&plan, &disk, &engine_config, "is already set up", check)? {
         output::line(first_use(engine))?;
     }
     Ok(args.target.status(&plan))
@@ -85,7 +89,7 @@ fn first_use(engine: Engine) -> &'static str {
     match engine {
         Engine::Docker => "Then: docker run --runtime gpuslice -e GPUSLICE_MEMORY=4g IMAGE",
         Engine::Podman => "Now: podman run --device nvidia.com/gpu=0 -e GPUSLICE_MEMORY=4g IMAGE",
-        Engine::Containerd | Engine::K3s | Engine::CriO => {
+        Engine::Containerd | Engine::K3s | Engine::Rke2 | Engine::CriO => {
             "Then make a RuntimeClass with `handler: gpuslice`, and name it in a pod's `runtimeClassName`."
         }
     }

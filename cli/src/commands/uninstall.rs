@@ -19,6 +19,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let launcher = launcher.display();
         plan.notes.push(format!("{launcher} stays, since the engine stops running containers through it"));
     }
-    args.target.carry_out(&plan, &disk, &config, "does not use gpuslice")?;
+    args.target.carry_out(&plan, &disk, &config, "does not use gpuslice", || Ok(None))?;
     Ok(args.target.status(&plan))
 }

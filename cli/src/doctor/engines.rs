@@ -17,7 +17,7 @@ pub fn all() -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let mut unused = Vec::new();
     for &engine in Engine::value_variants() {
-        let is_installed = which(Path::new(engine.program())).is_some();
+        let is_installed = engine.program().is_some_and(|name| which(name.as_ref()).is_some());
         match check(engine, &disk, None) {
             Ok(Some(found)) => findings.extend(found),
             Ok(None) if is_installed => unused.push(engine),
@@ -53,6 +53,15 @@ fn check(engine: Engine, disk: &Disk, named_config: Option<&Path>) -> Result<Opt
         Some(program) => faults.extend(output_of(Command::new(program).arg("--version")).err()),
     }
     if faults.is_empty() {
+        // Installing again would not mend these.
+        if named_config.is_none()
+            && let Err(error) = engine.check_is_used(disk, &config)
+        {
+            return Ok(Some(vec![Finding { status: Status::Warning, ..unreadable(engine, &error) }]));
+        }
+        if let Err(objection) = gpuslice_engines::check(engine, disk, &config) {
+            return Ok(Some(vec![unreadable(engine, &objection.into())]));
+        }
         return Ok(Some(vec![Finding::ok(engine, format!("{} names {}", config.display(), program.display()))]));
     }
     Ok(Some(faults.into_iter().map(|fault| Finding::fault(engine, fault, cure(engine, named_config))).collect()))

@@ -8,7 +8,7 @@ use gpuslice_model::Error;
 use serde_json::Value;
 
 use crate::text::Source;
-use crate::{Files, toml};
+use crate::{Files, HANDLER, toml};
 
 /// The plugin that holds CRI's runtime handlers in a config of this version.
 pub fn cri_plugin(version: u64) -> &'static str {
@@ -23,6 +23,12 @@ pub fn handler_path(version: u64, name: &str) -> [&str; 5] {
 pub struct Part {
     pub file: Source,
     pub settings: Value,
+}
+
+impl Part {
+    fn version(&self) -> Option<u64> {
+        self.settings["version"].as_u64()
+    }
 }
 
 /// The main file first; a later part overrides an earlier one.
@@ -91,10 +97,28 @@ impl Config {
         }
     }
 
+    /// The version of the table in which a handler takes effect, and hides no other. `main` is the main file's.
+    ///
+    /// Before containerd 2.2, the last file's version holds for all. If that is 2, its handlers count only where the
+    /// table of version 3 has none.
+    pub fn handlers_version(&self, main: u64) -> u64 {
+        let has_others = |version| {
+            let handlers = self.merged(&handler_path(version, HANDLER)[..4]);
+            handlers.as_object().is_some_and(|handlers| handlers.keys().any(|name| name != HANDLER))
+        };
+        let is_mixed = self.parts.iter().any(|part| part.version() >= Some(3));
+        if !is_mixed || (self.is_migrated() && !has_others(3) && (main == 2 || has_others(2))) { 2 } else { 3 }
+    }
+
+    fn is_migrated(&self) -> bool {
+        self.parts.iter().rev().find_map(Part::version) < Some(3)
+    }
+
     /// The last part with CRI's table. Before containerd 2.1 it replaces that table of every earlier part.
     pub fn cri_part(&self, version: u64) -> &Part {
         let has_cri = |part: &&Part| part.settings["plugins"].get(cri_plugin(version)).is_some();
-        self.parts.iter().rev().find(has_cri).unwrap_or(self.main())
+        let parts = || self.parts.iter().filter(|part| part.version().is_none_or(|its| its.min(3) == version));
+        parts().rfind(has_cri).or_else(|| parts().next()).unwrap_or(self.main())
     }
 
     /// The value at `path`, with the parts' tables merged as containerd does from 2.1.
@@ -107,9 +131,12 @@ impl Config {
         merged
     }
 
-    pub fn default_handler_name(&self, version: u64) -> String {
-        let name = self.merged(&["plugins", cri_plugin(version), "containerd", "default_runtime_name"]);
-        name.as_str().unwrap_or("runc").to_owned()
+    pub fn default_handler_name(&self) -> String {
+        let name = |version| {
+            let name = self.merged(&["plugins", cri_plugin(version), "containerd", "default_runtime_name"]);
+            name.as_str().map(String::from)
+        };
+        name(3).or_else(|| name(2).filter(|_| self.is_migrated())).unwrap_or("runc".into())
     }
 
     pub fn cri_is_disabled(&self) -> bool {

@@ -1,6 +1,7 @@
-//! containerd: a runtime handler for CRI, in the config's own version, in the file where it takes effect.
+//! containerd: a runtime handler for CRI, in the version and the file where it takes effect.
 
 mod config;
+mod dump;
 #[cfg(test)]
 mod tests;
 
@@ -10,18 +11,27 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use self::config::{Config, merge};
-use crate::{Editor, Files, HANDLER, Plan, Setup, editor, toml};
+use crate::{Editor, Files, HANDLER, Plan, Setup, editor, generated, toml};
 
 pub use self::config::handler_path;
+pub use self::dump::check_dump;
 
 const RUNC_SHIM: &str = "io.containerd.runc.v2";
 const OURS: &str = "gpuslice.dev/*";
 /// CRI drops every annotation that the handler does not list. Names that are nearly ours must reach the shim to be
-/// refused, and the last three are KAI's request.
+/// refused, and the last four are KAI's request.
 const ANNOTATIONS: [(&str, &[&str]); 2] = [
     (
         "pod_annotations",
-        &[OURS, "gpuslice*/*", "gpuslice*", "gpu-fraction", "gpu-memory", "gpu-fraction-container-name"],
+        &[
+            OURS,
+            "gpuslice*/*",
+            "gpuslice*",
+            "gpu-fraction",
+            "gpu-memory",
+            "gpu-fraction-container-name",
+            "nvidia.com/container.*",
+        ],
     ),
     ("container_annotations", &[OURS]),
 ];
@@ -31,17 +41,27 @@ pub struct Containerd;
 impl Editor for Containerd {
     fn install(&self, files: &dyn Files, main: &Path, setup: &Setup) -> Result<Plan> {
         let config = Config::read(files, main)?;
+        generated::refuse(&config.main().file)?;
         let stated_version = config.version()?;
-        let version = stated_version.unwrap_or(2);
+        let k0s = generated::k0s_config_of(files, main)?;
+        // Version 2 is the one that containerd 1.x and 2.x both read.
+        let new_version =
+            k0s.as_ref().map(toml::parse).transpose()?.and_then(|k0s| k0s["version"].as_u64()).unwrap_or(2);
+        let version = match stated_version {
+            None if k0s.is_some() => new_version.min(3),
+            stated => config.handlers_version(stated.unwrap_or(2)),
+        };
         let model = model_handler(&config, version);
         let path = handler_path(version, HANDLER);
-        let mut wanted = handler(&config.merged(&path), &model, &setup.runtime);
+        let misplaced = handler_path(other(version), HANDLER);
+        let existing = Some(config.merged(&path)).filter(Value::is_object).unwrap_or_else(|| config.merged(&misplaced));
+        let mut wanted = handler(&existing, &model, &setup.runtime);
         if has_another_cgroup_driver(&config, version, &wanted) {
             wanted["options"]["SystemdCgroup"] = uses_systemd(&model).into();
         }
 
         let part = config.cri_part(version);
-        let mut text = part.file.text.clone();
+        let mut text = toml::remove(&part.file.text, &misplaced)?;
         let cannot_edit = || format!("{} is left as it is", part.file.path.display());
         // containerd 1.x forgets its built-in `runc` handler once a config names any handler, and then starts no CRI.
         let runc = handler_path(version, "runc");
@@ -53,12 +73,17 @@ impl Editor for Containerd {
         }
 
         let mut plan = Plan::default();
-        match (stated_version, part.file.path == main) {
-            (Some(_), _) => {}
-            (None, true) => text = with_version(&text),
-            (None, false) => plan.write(&config.main().file, &with_version(&config.main().file.text)),
+        for each in &config.parts {
+            let is_chosen = each.file.path == part.file.path;
+            let mut edited = if is_chosen { text.clone() } else { toml::remove(&each.file.text, &misplaced)? };
+            if stated_version.is_none() && each.file.path == main {
+                edited = format!("version = {new_version}\n\n{edited}");
+            }
+            plan.write(&each.file, &edited);
         }
-        plan.write(&part.file, &text);
+        if k0s.is_some() {
+            plan.notes.push("k0s reloads its own containerd when a drop-in changes, so restart nothing".into());
+        }
         plan.note_next_runtime(model["options"]["BinaryName"].as_str());
         if config.cri_is_disabled() {
             plan.notes.push(CRI_IS_DISABLED.to_owned());
@@ -77,7 +102,7 @@ impl Editor for Containerd {
                 if toml::get(&part.settings, &path).is_none() {
                     continue;
                 }
-                if [2, 3].into_iter().any(|version| config.default_handler_name(version) == HANDLER) {
+                if config.default_handler_name() == HANDLER {
                     return Err(editor::still_the_default(main, "default_runtime_name"));
                 }
                 text = toml::remove(&text, &path)?;
@@ -95,12 +120,23 @@ impl Editor for Containerd {
     fn registered(&self, files: &dyn Files, main: &Path) -> Result<Option<PathBuf>> {
         let config = Config::read(files, main)?;
         let Ok(Some(version)) = config.version() else { return Ok(None) };
-        Ok(config.merged(&handler_path(version, HANDLER))["options"]["BinaryName"].as_str().map(PathBuf::from))
+        let version = config.handlers_version(version);
+        let program = |version| {
+            config.merged(&handler_path(version, HANDLER))["options"]["BinaryName"].as_str().map(PathBuf::from)
+        };
+        Ok(program(version).or_else(|| program(other(version))))
     }
 
     fn faults(&self, files: &dyn Files, main: &Path) -> Result<Vec<String>> {
         let config = Config::read(files, main)?;
-        let version = config.version()?.unwrap_or(2);
+        let version = config.handlers_version(config.version()?.unwrap_or(2));
+        if !config.merged(&handler_path(other(version), HANDLER)).is_null() {
+            return Ok(vec![format!(
+                "the handler is in the table of config version {}, where it is not read or hides those of version \
+                 {version}, so CRI may not start",
+                other(version)
+            )]);
+        }
         let path = handler_path(version, HANDLER);
         let ours = config.merged(&path);
         let mut faults = Vec::new();
@@ -147,7 +183,7 @@ pub fn handler(existing: &Value, model: &Value, runtime: &str) -> Value {
 
 /// The handler whose settings ours copies: the default one, unless that is ours or not of runc's kind (Kata, gVisor).
 fn model_handler(config: &Config, version: u64) -> Value {
-    let default = config.default_handler_name(version);
+    let default = config.default_handler_name();
     let names = [default.as_str(), "runc"].into_iter().filter(|&name| name != HANDLER);
     let mut handlers = names.map(|name| config.merged(&handler_path(version, name))).filter(Value::is_object);
     let like_runc = |kind: &str| kind.is_empty() || kind.starts_with("io.containerd.runc.");
@@ -157,7 +193,7 @@ fn model_handler(config: &Config, version: u64) -> Value {
 /// It must be the kubelet's, as the default handler's is. Where ours is the default, it is the operator's word.
 fn has_another_cgroup_driver(config: &Config, version: u64, ours: &Value) -> bool {
     let model = model_handler(config, version);
-    config.default_handler_name(version) != HANDLER && model.is_object() && uses_systemd(ours) != uses_systemd(&model)
+    config.default_handler_name() != HANDLER && model.is_object() && uses_systemd(ours) != uses_systemd(&model)
 }
 
 fn uses_systemd(handler: &Value) -> bool {
@@ -168,9 +204,9 @@ fn built_in_runc() -> Value {
     json!({"runtime_type": RUNC_SHIM})
 }
 
-/// Version 2 is the one that containerd 1.x and 2.x both read.
-fn with_version(text: &str) -> String {
-    format!("version = 2\n\n{text}")
+/// Of the two versions of CRI's table, the one that this is not.
+fn other(version: u64) -> u64 {
+    if version == 2 { 3 } else { 2 }
 }
 
 fn strings(list: &Value) -> impl Iterator<Item = &str> {
