@@ -6,7 +6,7 @@
 //! holders. Either can only spare a question: what has no such sign of life, such as a block that only a descriptor
 //! keeps, is asked about.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use core::cell::{OnceCell, RefCell};
 
 use gpuslice_region::ledger::{FEW_SLOTS, Liveness, SharedBlock, SharedBlockId, SlotId};
@@ -15,13 +15,16 @@ use syscalls::Errno;
 use super::exports;
 use super::locks::Locks;
 use crate::region::Region;
-use crate::sys::{self, Fd};
+use crate::sys::{self, Fd, KeptFile};
 
 /// Serves one sweep. The kernel shows no description its own locks, so those are known from `locks`.
 pub struct LivenessCheck<'a> {
     region: &'a Region,
-    ledger: Result<Fd, Errno>,
-    locks: &'a Locks,
+    /// Most checks ask the kernel nothing, so the descriptor is looked at only when one does.
+    file: RefCell<&'a mut KeptFile>,
+    ledger: OnceCell<Result<Fd, Errno>>,
+    own_slot: Option<SlotId>,
+    own_blocks: &'a BTreeMap<SharedBlockId, usize>,
     found_locked: RefCell<BTreeSet<SlotId>>,
     /// The robust futexes of one group of `FEW_SLOTS` slots, picked at random, are not believed. So one that the kernel
     /// failed to clear keeps no room for good.
@@ -29,13 +32,15 @@ pub struct LivenessCheck<'a> {
 }
 
 impl<'a> LivenessCheck<'a> {
-    pub fn new(region: &'a Region, ledger: Result<Fd, Errno>, locks: &'a Locks) -> Self {
-        let (found_locked, doubted) = Default::default();
-        Self { region, ledger, locks, found_locked, doubted }
+    pub fn new(region: &'a Region, locks: &'a mut Locks) -> Self {
+        let (ledger, found_locked, doubted) = Default::default();
+        let (file, own_slot, own_blocks) = (RefCell::new(&mut locks.ledger), locks.slot, &locks.blocks);
+        Self { region, file, ledger, own_slot, own_blocks, found_locked, doubted }
     }
 
     fn is_locked(&self, offset: u64) -> bool {
-        self.ledger.and_then(|ledger| ledger.is_locked(offset, 1)).unwrap_or(true)
+        let ledger = self.ledger.get_or_init(|| self.file.borrow_mut().fd());
+        ledger.and_then(|ledger| ledger.is_locked(offset, 1)).unwrap_or(true)
     }
 
     fn is_doubted(&self, slot: SlotId) -> bool {
@@ -46,7 +51,7 @@ impl<'a> LivenessCheck<'a> {
 
 impl Liveness for LivenessCheck<'_> {
     fn slot_lives(&self, slot: SlotId) -> bool {
-        if self.locks.slot == Some(slot) || self.region.ledger.is_alive(slot) && !self.is_doubted(slot) {
+        if self.own_slot == Some(slot) || self.region.ledger.is_alive(slot) && !self.is_doubted(slot) {
             return true;
         }
         let mut found_locked = self.found_locked.borrow_mut();
@@ -54,7 +59,7 @@ impl Liveness for LivenessCheck<'_> {
     }
 
     fn block_lives(&self, id: SharedBlockId, block: &SharedBlock) -> bool {
-        self.locks.blocks.contains_key(&id)
+        self.own_blocks.contains_key(&id)
             || self.region.ledger.holders(id).any(|slot| self.slot_lives(slot))
             // In this order: an exporter marks its descriptor before it lets go, and an importer renews the block.
             || self.is_locked(id.lock_offset())

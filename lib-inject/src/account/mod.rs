@@ -117,7 +117,7 @@ impl Account {
     }
 
     fn liveness<'a>(&'a self, locks: &'a mut Locks) -> LivenessCheck<'a> {
-        LivenessCheck::new(&self.region, locks.ledger.fd(), locks)
+        LivenessCheck::new(&self.region, locks)
     }
 
     fn limit(&self, gpu: usize) -> u64 {

@@ -118,7 +118,7 @@ impl Handler<'_> {
         let (account, gpu) = (self.account, self.own_card(alloc.parent)?);
         let charge = |bytes| Charge { gpu, bytes };
         let forecast = memory.bytes();
-        self.swap.finish_models(account);
+        self.swap.prepare_for(account, charge(forecast));
         let params = self.swap.is_cudas(alloc.parent).then(|| alloc.block_params()).flatten();
         account.charge(charge(forecast), params.is_some() && forecast >= PAGE && self.swap.can_move(account, gpu))?;
         self.send().map_err(|stop| {
@@ -180,12 +180,11 @@ impl Handler<'_> {
     }
 
     fn forget(&mut self, id: ObjectId) {
-        self.swap.channels.forget_counters_in(id);
-        self.cpu_maps.lock().forget(id);
+        self.forget_cpu_mapping(id);
         self.swap.forget_client(id);
         for (id, kind) in self.tables.objects.subtree(id) {
             self.tables.objects.remove(id);
-            self.cpu_maps.lock().forget(id);
+            self.forget_cpu_mapping(id);
             self.swap.forget(self.account, id);
             match kind {
                 ObjectKind::Memory(block) => self.tables.blocks.free_object(self.account, block, id),

@@ -17,7 +17,9 @@ impl Handler<'_> {
         if !self.swap.is_cudas(alloc.parent) {
             return Ok(None);
         }
-        alloc.may_use().into_iter().try_for_each(|id| self.swap.keep(self.account, id))?;
+        if matches!(alloc.class, Class::Other) {
+            alloc.may_use().into_iter().try_for_each(|id| self.swap.keep(self.account, id))?;
+        }
         let so_far = self.group_of(alloc).and_then(|group| self.swap.recipes.get(&group)).copied();
         Ok(match alloc.class {
             Class::OtherGroup => alloc.params().map(|group| CopyRecipe { group, ..CopyRecipe::default() }),
@@ -89,6 +91,12 @@ impl Handler<'_> {
         self.send().map(|()| self.cpu_maps.lock().await_mmap(request))
     }
 
+    pub fn forget_cpu_mapping(&mut self, id: ObjectId) {
+        if self.cpu_maps.lock().forget(id) {
+            self.swap.channels.forget_counters_in(id);
+        }
+    }
+
     /// The driver drops a block's notes with the block.
     pub fn note_address(&mut self, notes: ObjectId, id: ObjectId, note: Option<AddressNote>) -> Result<(), CallError> {
         match (self.swap.blocks.get(id).map(|block| block.place()), note) {
@@ -97,7 +105,7 @@ impl Handler<'_> {
             _ => self.send()?,
         }
         if let Some(block) = self.swap.blocks.get_mut(id) {
-            block.notes.remove(&notes);
+            block.notes.retain(|&(other, _)| other != notes);
             block.notes.extend(note.map(|note| (notes, note)));
         }
         Ok(())

@@ -7,7 +7,7 @@
 use alloc::format;
 use core::ffi::{CStr, c_int, c_ulong, c_void};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, MAP_SHARED};
 use syscalls::Errno;
@@ -43,6 +43,8 @@ static COMPLAINED: AtomicBool = AtomicBool::new(false);
 static MAJOR: AtomicU64 = AtomicU64::new(0);
 /// The UVM device's number, or zero before the program has initialised it.
 static UVM: AtomicU64 = AtomicU64::new(0);
+/// The descriptor that it was initialised on, which spares each of libcuda's mappings a system call.
+static UVM_FD: AtomicI32 = AtomicI32::new(-1);
 
 /// Exports a function under the C library's name, and keeps a name of its own for it. The exported name stands for
 /// the process's first definition, also in here.
@@ -154,7 +156,7 @@ fn is_driver_node(fd: Fd) -> Result<bool, Errno> {
 
 fn is_uvm(fd: Fd) -> Result<bool, Errno> {
     let uvm = UVM.load(Relaxed);
-    Ok(uvm != 0 && device_of(fd)? == Some(uvm))
+    Ok(uvm != 0 && (UVM_FD.load(Relaxed) == fd.0 && LIMITER.of_this_memory().is_some() || device_of(fd)? == Some(uvm)))
 }
 
 /// Gets ready for managed memory, if the descriptor is UVM's.
@@ -173,6 +175,7 @@ fn start_uvm(fd: Fd) -> Result<bool, Errno> {
     }
     .map_err(|errno| failed("mprotect", errno))?;
     UVM.store(device, Relaxed);
+    UVM_FD.store(fd.0, Relaxed);
     Ok(true)
 }
 
@@ -187,7 +190,7 @@ fn failed(call: &'static str, errno: Errno) -> Errno {
 
 /// This process's limiter. If the slice cannot be opened, there is none, and no GPU either.
 fn limiter() -> Option<&'static Limiter> {
-    LIMITER.existing().or_else(|| {
+    LIMITER.of_this_memory().or_else(|| {
         // Outside every lock: these wait for the loader's, whose holder may be a constructor that uses the GPU.
         let folder = own_path().map_or(USUAL_FOLDER, |(folder, _)| folder);
         sys::libc::find_threads();

@@ -1,7 +1,7 @@
 //! The blocks that can be swapped out, with all that it takes to make them again. Pure.
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
@@ -32,10 +32,10 @@ pub struct Block {
     pub charge: Charge,
     pub parent: ObjectId,
     pub params: Box<BlockParams>,
-    pub notes: BTreeMap<ObjectId, AddressNote>,
+    pub notes: Vec<(ObjectId, AddressNote)>,
     pub saved: Option<Saved>,
     place: Place,
-    addresses: BTreeSet<(GpuUuid, u64)>,
+    addresses: Vec<(GpuUuid, u64)>,
 }
 
 impl Block {
@@ -142,7 +142,7 @@ impl Blocks {
         let key = (mapping.access.card(), mapping.address);
         self.unmap(key.0, mapping.address, mapping.length);
         if let Some(block) = self.blocks.get_mut(&id) {
-            block.addresses.insert(key);
+            block.addresses.push(key);
             self.mappings.insert(key, (id, mapping));
         }
     }
@@ -151,7 +151,7 @@ impl Blocks {
         let end = address.saturating_add(length);
         for (id, old) in self.mapped_in(card, address, length) {
             self.mappings.remove(&(card, old.address));
-            self.blocks.entry(id).and_modify(|block| _ = block.addresses.remove(&(card, old.address)));
+            self.blocks.entry(id).and_modify(|block| block.addresses.retain(|&key| key != (card, old.address)));
             if old.address < address {
                 self.map(id, GpuMapping { length: address - old.address, ..old });
             }

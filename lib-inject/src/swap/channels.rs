@@ -32,11 +32,13 @@ pub struct Channels {
     channels: BTreeMap<ObjectId, Channel>,
     /// The groups and channels that may run. Opening any other would start it before it is set up.
     scheduled: BTreeSet<ObjectId>,
+    has_unwatched: bool,
 }
 
 impl Channels {
     pub fn add(&mut self, id: ObjectId, channel: Channel) {
         self.channels.insert(id, channel);
+        self.review();
     }
 
     pub fn get(&self, id: ObjectId) -> Option<&Channel> {
@@ -56,18 +58,21 @@ impl Channels {
     }
 
     pub fn forget(&mut self, id: ObjectId) {
-        self.channels.remove(&id);
+        if self.channels.remove(&id).is_some() {
+            self.review();
+        }
         self.scheduled.remove(&id);
     }
 
     /// The program is about to free memory that may hold counters.
     pub fn forget_counters_in(&mut self, id: ObjectId) {
         self.channels.values_mut().for_each(|channel| _ = channel.counter.take_if(|it| it.memory.request.object == id));
+        self.review();
     }
 
     /// Whether each can be closed, and would show new work.
     pub fn can_be_watched(&self) -> bool {
-        self.channels.values().all(|channel| channel.counter.is_some() && channel.subdevice.is_some())
+        !self.has_unwatched
     }
 
     /// Whether any has got work since the last call. A counter wraps, so only that of a closed channel is sure to show it.
@@ -100,6 +105,11 @@ impl Channels {
             }
         }
         outcome
+    }
+
+    fn review(&mut self) {
+        self.has_unwatched =
+            self.channels.values().any(|channel| channel.counter.is_none() || channel.subdevice.is_none());
     }
 
     fn live(&self) -> impl Iterator<Item = (&ObjectId, &Channel)> {

@@ -38,11 +38,11 @@ impl CpuMaps {
         self.mapped.get(&id).copied()
     }
 
-    pub fn forget(&mut self, id: ObjectId) {
+    /// Says whether the object itself was mapped.
+    pub fn forget(&mut self, id: ObjectId) -> bool {
         if id.is_client() {
             self.mapped.retain(|object, _| object.client != id.client);
-        } else {
-            self.mapped.remove(&id);
         }
+        self.mapped.remove(&id).is_some()
     }
 }

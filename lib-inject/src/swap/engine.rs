@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use gpuslice_region::swap::{CHUNK, Loan};
+use syscalls::Errno;
 
 use super::blocks::PAGE;
 use super::lane::{self, Lane, Wiring};
@@ -16,9 +17,6 @@ use crate::sys::{Mapping, Registers, Reservation};
 
 /// A ring's entries have 40 bits for an address.
 const RING_LIMIT: u64 = 1 << 40;
-/// A page for the proof, and the lanes' memory.
-const HOST_BYTES: u64 = PAGE + 2 * lane::MEMORY;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     In,
@@ -36,6 +34,12 @@ pub enum Failure {
 impl From<ControlError> for Failure {
     fn from(error: ControlError) -> Self {
         Self::Driver(error)
+    }
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self::Driver(errno.into())
     }
 }
 
@@ -64,47 +68,39 @@ pub struct Engine {
     chunks: Vec<Chunk>,
     /// So much of the chunks, taken end to end, has been given to blocks since the process last ran.
     used: u64,
-    userd_mapping: Mapping,
-    userd: Object,
-    _pinned: Pinned,
-    host: Mapping,
-    doorbell: Registers,
+    _userd: (Mapping, Object),
+    _host: (Pinned, Mapping),
     pub site: Site,
 }
 
 impl Engine {
-    /// It has no lane yet. `userd_flags` are those with which the program has mapped its own USERD.
-    pub fn new(site: Site, doorbell: Registers, userd_flags: u32) -> Result<Self, ControlError> {
-        let host = Mapping::below(RING_LIMIT, HOST_BYTES)?;
-        let pinned = site.pin(&host, HOST_BYTES)?;
+    /// Makes the lane inwards, and then the one outwards, after at least one recipe. Each first takes a block of the
+    /// limiter's own out and back. `userd_flags` are those with which the program has mapped its own USERD.
+    pub fn new(
+        site: Site,
+        doorbell: Registers,
+        userd_flags: u32,
+        recipes: impl ExactSizeIterator<Item = CopyRecipe>,
+    ) -> Result<Self, Failure> {
+        let bytes = recipes.len() as u64 * lane::MEMORY;
+        let host = Mapping::below(RING_LIMIT, bytes)?;
+        let pinned = site.pin(&host, bytes)?;
         let (userd, (node, _)) = (site.page()?, site.open_node()?);
         site.link().ready_for_mmap(site.subdevice, userd.handle, PAGE, userd_flags, *node)?;
         let userd_mapping = Mapping::of_file(*node, 0, PAGE)?;
-        let (lanes, views, chunks, used) = Default::default();
-        Ok(Self { lanes, views, chunks, used, userd_mapping, userd, _pinned: pinned, host, doorbell, site })
+        let mut lanes = Vec::new();
+        for (index, recipe) in (0..).zip(recipes) {
+            let userd_offset = index * lane::USERD;
+            let memory = host.registers().part(index * lane::MEMORY, lane::MEMORY).ok_or(Errno::EINVAL)?;
+            let registers = userd_mapping.registers().part(userd_offset, lane::USERD).ok_or(Errno::EINVAL)?;
+            let wiring = Wiring { memory, userd: registers, userd_handle: userd.handle, userd_offset, doorbell };
+            lanes.push(Lane::new(site, recipe, wiring)?);
+        }
+        lanes.iter_mut().try_for_each(|lane| prove(site, lane))?;
+        let (views, chunks, used) = Default::default();
+        Ok(Self { lanes, views, chunks, used, _userd: (userd_mapping, userd), _host: (pinned, host), site })
     }
 
-    pub fn lanes(&self) -> usize {
-        self.lanes.len()
-    }
-
-    /// Adds the lane inwards, and then the one outwards. Neither gets a block of the program's until it has taken one of
-    /// the limiter's own out and back. The first also proves that new work would show.
-    pub fn add_lane(&mut self, recipe: CopyRecipe) -> Result<(), Failure> {
-        let index = self.lanes.len() as u64;
-        let userd_offset = index * lane::USERD;
-        let memory = self.host.registers().part(PAGE + index * lane::MEMORY, lane::MEMORY);
-        let Some((memory, userd)) = memory.zip(self.userd_mapping.registers().part(userd_offset, lane::USERD)) else {
-            return Ok(());
-        };
-        let wiring = Wiring { memory, userd, userd_handle: self.userd.handle, userd_offset, doorbell: self.doorbell };
-        let mut lane = Lane::new(self.site, recipe, wiring)?;
-        self.prove(&mut lane)?;
-        self.lanes.push(lane);
-        Ok(())
-    }
-
-    /// The caller has added one.
     pub fn lane(&mut self, way: Way) -> &mut Lane {
         let index = (way as usize).min(self.lanes.len() - 1);
         &mut self.lanes[index]
@@ -180,25 +176,24 @@ impl Engine {
         };
         chunks.map(piece).collect()
     }
+}
 
-    /// The steps of a swap, on a block with another value in each word.
-    fn prove(&self, lane: &mut Lane) -> Result<(), Failure> {
-        let (host, block) = (self.host.registers(), self.site.page()?);
-        let view = self.site.view(block.handle, PAGE)?;
-        let piece = |way| [piece(way, view.range.address, host.address(), PAGE)];
-        // The handle is new, so the block cannot hold these from an earlier proof.
-        let words = || (0..PAGE).step_by(4).zip(block.handle..);
-        words().for_each(|(offset, word)| host.write(offset, word));
-        if !self.lanes.is_empty() {
-            lane.submit(&piece(Way::In)).and_then(|_| lane.finish())?;
-        } else if !lane.shows_pending_work(&piece(Way::In))? {
-            return Err(Failure::HidesWork);
-        }
-        words().for_each(|(offset, _)| host.write(offset, 0));
-        lane.submit(&piece(Way::Out)).and_then(|_| lane.finish())?;
-        self.site.uvm.unmap(view.range.mapping(self.site.card))?;
-        if words().all(|(offset, word)| host.read(offset) == word) { Ok(()) } else { Err(Failure::WrongData) }
+/// The steps of a swap, on a block with another value in each word. Its way in also shows whether new work would show.
+fn prove(site: Site, lane: &mut Lane) -> Result<(), Failure> {
+    let mapping = Mapping::below(RING_LIMIT, PAGE)?;
+    let (host, _pinned, block) = (mapping.registers(), site.pin(&mapping, PAGE)?, site.page()?);
+    let view = site.view(block.handle, PAGE)?;
+    let piece = |way| [piece(way, view.range.address, host.address(), PAGE)];
+    // The handle is new, so the block cannot hold these from an earlier proof.
+    let words = || (0..PAGE).step_by(4).zip(block.handle..);
+    words().for_each(|(offset, word)| host.write(offset, word));
+    if !lane.shows_pending_work(&piece(Way::In))? {
+        return Err(Failure::HidesWork);
     }
+    words().for_each(|(offset, _)| host.write(offset, 0));
+    lane.submit(&piece(Way::Out)).and_then(|_| lane.finish())?;
+    site.uvm.unmap(view.range.mapping(site.card))?;
+    if words().all(|(offset, word)| host.read(offset) == word) { Ok(()) } else { Err(Failure::WrongData) }
 }
 
 fn piece(way: Way, on_card: u64, on_host: u64, bytes: u64) -> Piece {

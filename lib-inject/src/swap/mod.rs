@@ -35,6 +35,9 @@ pub use thread::run;
 
 /// A lane each way.
 const LANES: usize = 2;
+/// An engine takes 20 ms to make and prove, so the swap thread does that beside the program. A process takes no more than
+/// this, a context and a little, before it has one.
+const MAX_UNPROVED_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]
 pub struct Swap {
@@ -106,8 +109,12 @@ impl Swap {
 
     /// Whether this process would swap out its blocks on a card.
     pub fn can_move(&self, account: &Account, gpu: usize) -> bool {
-        let has_engine = self.cards.get(&gpu).is_some_and(|card| card.engine.is_some());
-        has_engine && !self.keeps_all && account.swaps(gpu) && self.channels.can_be_watched()
+        let awaits_engine =
+            |card: &Card| self.has_thread && card.awaits_engine() && self.blocks.bytes(gpu) <= MAX_UNPROVED_BYTES;
+        self.cards.get(&gpu).is_some_and(|card| card.engine.is_some() || awaits_engine(card))
+            && !self.keeps_all
+            && account.swaps(gpu)
+            && self.channels.can_be_watched()
     }
 
     /// For a request that needs every block on its card, or that would start work.
@@ -184,12 +191,19 @@ impl Swap {
         }
     }
 
-    /// A context makes its groups one after another, so they are all there once it takes more memory, or rests.
-    pub fn finish_models(&mut self, account: &Account) {
-        let unfinished = self.cards.values_mut().filter(|card| card.model.is_some() && !card.is_model_whole);
-        if unfinished.map(|card| card.is_model_whole = true).count() > 0 {
-            self.make_engines(account);
+    /// Comes before the program takes more memory.
+    pub fn prepare_for(&mut self, account: &Account, Charge { gpu, bytes }: Charge) {
+        if let Some(card) = self.cards.get_mut(&gpu).filter(|card| card.awaits_engine()) {
+            // A context makes its groups one after another.
+            card.is_model_whole = true;
+            if self.blocks.bytes(gpu).saturating_add(bytes) > MAX_UNPROVED_BYTES {
+                self.make_engines(account);
+            }
         }
+    }
+
+    fn awaits_engines(&self, account: &Account) -> bool {
+        !self.keeps_all && self.cards.iter().any(|(&gpu, card)| card.awaits_engine() && account.swaps(gpu))
     }
 
     /// The cards whose engines could not outlast the object.
@@ -221,16 +235,12 @@ impl Swap {
         }
     }
 
-    /// Makes the engines and lanes that a borrower lacks. If one fails, what is on that card stays there.
+    /// Makes the engines that a borrower lacks. If one fails, what is on that card stays there.
     fn make_engines(&mut self, account: &Account) {
         let Some(uvm) = self.uvm.filter(|_| self.has_thread && !self.keeps_all) else { return };
-        for (&gpu, card) in
-            self.cards.iter_mut().filter(|(gpu, card)| card.is_model_whole && !card.has_failed && account.swaps(**gpu))
-        {
+        for (&gpu, card) in self.cards.iter_mut().filter(|(gpu, card)| card.awaits_engine() && account.swaps(**gpu)) {
             let (ledger, index) = (&account.region.ledger, account.region.gpu(gpu).nvml_index);
-            let had_engine = card.engine.is_some();
             match card.make_engine(uvm) {
-                Ok(()) if had_engine || card.engine.is_none() => {}
                 Ok(()) => {
                     ledger.note_pending_work(gpu);
                     self.keeps_all |= rdma::may_have_memory();
@@ -239,8 +249,9 @@ impl Swap {
                 Err(Failure::Driver(ControlError::Status(abi::NO_MEMORY))) => {}
                 Err(why) => {
                     card.has_failed = true;
-                    let what = if had_engine { "make a second channel for swapping" } else { "swap this process out" };
-                    account.region.log(LogLevel::Warn, format_args!("cannot {what} of GPU {index}: {why}"));
+                    account
+                        .region
+                        .log(LogLevel::Warn, format_args!("cannot swap this process out of GPU {index}: {why}"));
                 }
             }
         }
@@ -253,18 +264,16 @@ impl Swap {
 }
 
 impl Card {
+    fn awaits_engine(&self) -> bool {
+        self.model.is_some() && self.engine.is_none() && !self.has_failed
+    }
+
     fn make_engine(&mut self, uvm: Uvm) -> Result<(), Failure> {
-        let Some(Model { device, subdevice, doorbell, userd_flags, ref recipes }) = self.model else { return Ok(()) };
-        // The last ones: the driver wipes freed memory on the first engine, which would slow a swap-in.
-        for &recipe in recipes.iter().rev().take(LANES).skip(self.engine.as_ref().map_or(0, Engine::lanes)) {
-            if let Some(engine) = &mut self.engine {
-                engine.add_lane(recipe)?;
-            } else {
-                let site = Site { uvm, card: self.uuid, device, subdevice, node: doorbell.node };
-                let mut engine = Engine::new(site, doorbell.registers, userd_flags)?;
-                engine.add_lane(recipe)?;
-                self.engine = Some(engine);
-            }
+        if let Some(Model { device, subdevice, doorbell, userd_flags, ref recipes }) = self.model {
+            let site = Site { uvm, card: self.uuid, device, subdevice, node: doorbell.node };
+            // The last ones: the driver wipes freed memory on the first engine, which would slow a swap-in.
+            let recipes = recipes.iter().rev().take(LANES).copied();
+            self.engine = Some(Engine::new(site, doorbell.registers, userd_flags, recipes)?);
         }
         Ok(())
     }

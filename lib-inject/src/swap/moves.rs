@@ -140,7 +140,7 @@ impl Mover<'_> {
         let parent = block.parent;
         link.make_block(parent, id.handle, *block.params)?;
         // Only another device's driver would miss these, and it would fail its own request.
-        block.notes.iter().for_each(|(&notes, &note)| _ = link.note_address(notes, note));
+        block.notes.iter().for_each(|&(notes, note)| _ = link.note_address(notes, note));
         let copy = self.map(id).and_then(|()| self.address(id)).and_then(|address| {
             let pieces = self.engine.pieces(Way::In, address, saved.offset, saved.bytes);
             self.engine.lane(Way::In).submit(&pieces)

@@ -29,6 +29,8 @@ const RETRY_NS: u64 = 20 * MS;
 const COPY_AHEAD_AFTER_NS: u64 = 1000 * MS;
 /// Pinning slows the program's own mappings, so with no hurry it waits until its memory has kept its size for this long.
 const STEADY_NS: u64 = 300 * MS;
+/// A context is taken to be whole once its memory has kept its size for this long.
+const CONTEXT_MADE_NS: u64 = 60 * MS;
 /// For so long with no progress, a process leaves it to the slice's idler ones to make room.
 const DEFER_NS: u64 = 1000 * MS;
 
@@ -118,10 +120,9 @@ impl Step<'_> {
     fn take(mut self) -> Next {
         self.plan_space();
         self.look_for_work();
-        if self.is_steady() {
-            self.swap.finish_models(self.account);
+        if self.now - self.watch.size.1 >= CONTEXT_MADE_NS || self.loan.must_leave || self.loan.suspended {
+            self.swap.make_engines(self.account);
         }
-        self.swap.make_engines(self.account);
         let next = self.act();
         self.report();
         next
@@ -151,7 +152,8 @@ impl Step<'_> {
         match self.swap.halt {
             Some(_) if is_wanted => Next::Sleep(RETRY_NS),
             Some(halt) => Next::Doze(if halt.has_left { SWAPPED_POLL_NS } else { CROWDED_POLL_NS }),
-            None => Next::Sleep(if self.loan.crowded { CROWDED_POLL_NS } else { POLL_NS }),
+            None if self.loan.crowded => Next::Sleep(CROWDED_POLL_NS),
+            None => Next::Sleep(if self.swap.awaits_engines(self.account) { RETRY_NS } else { POLL_NS }),
         }
     }
 
