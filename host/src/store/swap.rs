@@ -100,8 +100,7 @@ impl SwapFile {
     /// Allocates the data from `from` up to `to`, multiples of [`CHUNK`]. The pages count against the caller's cgroup,
     /// and no container's. After an error, [`Self::shrink`] gives back what was allocated.
     pub fn grow(&self, from: u64, to: u64) -> Result<()> {
-        // Huge pages are pinned sooner, and the card copies to scattered small ones at as little as half the speed. A
-        // kernel that has none refuses this.
+        // Huge pages are pinned in half the time. A kernel that has none refuses this.
         let _ = self.configure("huge", "always");
         let grow = || -> io::Result<()> {
             // Chunk by chunk, since a limiter's `pwrite` waits for the same lock.

@@ -193,8 +193,9 @@ impl Swap {
 
     /// Comes before the program takes more memory.
     pub fn prepare_for(&mut self, account: &Account, Charge { gpu, bytes }: Charge) {
-        if let Some(card) = self.cards.get_mut(&gpu).filter(|card| card.awaits_engine()) {
-            // A context makes its groups one after another.
+        if let Some(card) = self.cards.get_mut(&gpu).filter(|card| card.model.is_some() && card.engine.is_none()) {
+            // A context makes its groups one after another. An engine made before the last would have other lanes than
+            // the neighbours' have, and one's way in would take turns with another's way out.
             card.is_model_whole = true;
             if self.blocks.bytes(gpu).saturating_add(bytes) > MAX_UNPROVED_BYTES {
                 self.make_engines(account);
@@ -265,7 +266,7 @@ impl Swap {
 
 impl Card {
     fn awaits_engine(&self) -> bool {
-        self.model.is_some() && self.engine.is_none() && !self.has_failed
+        self.is_model_whole && self.engine.is_none() && !self.has_failed
     }
 
     fn make_engine(&mut self, uvm: Uvm) -> Result<(), Failure> {
