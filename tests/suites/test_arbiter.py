@@ -56,6 +56,7 @@ def test_on_a_card_with_room_a_borrower_hardly_asks(new_machine):
         assert asks <= 5
 
 
+@pytest.mark.whole_card
 def test_the_lowest_priority_leaves_first_though_another_has_been_idle_for_longer(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_TWO)
@@ -67,6 +68,7 @@ def test_the_lowest_priority_leaves_first_though_another_has_been_idle_for_longe
         assert data.is_whole()
 
 
+@pytest.mark.whole_card
 def test_swaps_have_events_with_their_bytes_and_turns_do_not_flood_the_journal(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -82,6 +84,7 @@ def test_swaps_have_events_with_their_bytes_and_turns_do_not_flood_the_journal(n
         assert UNIT <= ins[0]["bytes"] <= DATA + UNIT and ins[0]["wake_microseconds"] > 0
 
 
+@pytest.mark.whole_card
 def test_a_stopped_borrower_is_named_is_not_killed_and_keeps_only_those_waiting_that_need_its_room(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_TWO)
@@ -122,6 +125,7 @@ def test_a_borrower_that_only_claims_to_have_left_is_killed_and_the_waiter_gets_
         ] == [("killed", liar.id)]
 
 
+@pytest.mark.whole_card
 def test_a_borrower_that_goes_round_the_limiter_is_held_to_its_loan_and_not_to_its_limit(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -136,6 +140,7 @@ def test_a_borrower_that_goes_round_the_limiter_is_held_to_its_loan_and_not_to_i
         assert data.is_whole()
 
 
+@pytest.mark.whole_card
 def test_a_tenant_that_rings_without_pause_keeps_nobody_waiting(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -181,6 +186,7 @@ def test_what_an_outsider_holds_is_not_lent_until_it_is_freed(new_machine):
 
 
 @pytest.mark.parametrize("guard", ["kill", "off"])
+@pytest.mark.whole_card
 def test_an_operators_daemon_takes_the_arbiter_over_and_hands_it_back(new_machine, guard):
     with lending(new_machine) as lender:
         machine = lender.machine

@@ -125,6 +125,7 @@ def arbiter(machine):
 
 
 @pytest.mark.parametrize("step", ["unmap", "map"] if REAL else STEPS)
+@pytest.mark.whole_card
 def test_a_borrower_that_is_killed_in_a_swap_takes_nothing_with_it(new_machine, step):
     with lending(new_machine) as lender:
         scene = Scene(lender)
@@ -140,6 +141,7 @@ def test_a_borrower_that_is_killed_in_a_swap_takes_nothing_with_it(new_machine, 
             await_no_space(swap_file)
 
 
+@pytest.mark.whole_card
 def test_a_borrower_that_is_stopped_at_each_step_goes_on_with_its_data(new_machine):
     with lending(new_machine) as lender:
         scene = Scene(lender)
@@ -155,6 +157,7 @@ def test_a_borrower_that_is_stopped_at_each_step_goes_on_with_its_data(new_machi
         scene.check_results(scene.victim, scene.rival)
 
 
+@pytest.mark.whole_card
 def test_an_arbiter_that_is_killed_at_each_step_is_replaced_and_the_turns_go_on(new_machine):
     with lending(new_machine) as lender:
         scene = Scene(lender)
@@ -168,6 +171,7 @@ def test_an_arbiter_that_is_killed_at_each_step_is_replaced_and_the_turns_go_on(
         scene.check_results(scene.victim, scene.rival)
 
 
+@pytest.mark.whole_card
 def test_an_arbiter_that_is_stopped_at_each_step_delays_only_borrowers(new_machine):
     with lending(new_machine) as lender:
         scene = Scene(lender)
@@ -184,6 +188,7 @@ def test_an_arbiter_that_is_stopped_at_each_step_delays_only_borrowers(new_machi
         scene.check_results(scene.victim, scene.rival)
 
 
+@pytest.mark.whole_card
 def test_while_the_arbiter_is_away_one_borrower_runs_and_the_other_says_why_it_waits(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -197,6 +202,7 @@ def test_while_the_arbiter_is_away_one_borrower_runs_and_the_other_says_why_it_w
         assert away_data.answer()
 
 
+@pytest.mark.whole_card
 def test_full_swap_space_refuses_new_memory_and_keeps_the_old(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)

@@ -30,6 +30,7 @@ OTHER_ROUTES = ["pitch", "unmapped", "exported", "array", "mipmap", "module", "s
 TWO_CARDS = pytest.mark.simulated("it needs two cards")
 
 
+@pytest.mark.whole_card
 def test_five_borrowers_on_room_for_one_keep_their_data(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -46,6 +47,7 @@ def test_five_borrowers_on_room_for_one_keep_their_data(new_machine):
         assert [lender.gpu(tenant)["state"] for tenant in tenants] == [*["swapped"] * 4, "running"]
 
 
+@pytest.mark.whole_card
 def test_five_that_are_asked_at_once_all_answer(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
@@ -58,6 +60,7 @@ def test_five_that_are_asked_at_once_all_answer(new_machine):
         assert peak(lender) <= ROOM_FOR_ONE
 
 
+@pytest.mark.whole_card
 def test_two_busy_borrowers_take_turns_and_every_route_keeps_its_data(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(9 * UNIT)
@@ -94,6 +97,7 @@ def test_a_suspended_borrower_leaves_the_card_with_its_context_and_its_calls_wai
         assert lender.gpu(tenant)["memory_swapped_bytes"] == 0
 
 
+@pytest.mark.whole_card
 def test_no_more_leaves_than_a_guarantee_needs_and_the_guarantee_never_leaves(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(10 * UNIT)
@@ -226,6 +230,7 @@ def test_a_cap_does_not_open_a_swapped_out_borrower_and_holds_once_it_is_back(ne
             assert_shares(lender.machine, {tenant.busy(): 30})
 
 
+@pytest.mark.whole_card
 def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):
     def idle_since(pid):
         # The first row's `IDLE_SINCE`: see region/src/swap/layout.rs.
@@ -252,6 +257,7 @@ def test_a_borrower_with_unfinished_work_is_not_taken_for_idle(new_machine):
         assert data.is_whole()
 
 
+@pytest.mark.whole_card
 def test_a_borrower_sees_its_own_figures_and_asking_for_them_wakes_nobody(new_machine):
     with lending(new_machine) as lender:
         lender.shrink(ROOM_FOR_ONE)
