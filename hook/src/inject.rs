@@ -11,10 +11,11 @@ use gpuslice_bundle::Spec;
 use gpuslice_bundle::foreign::{is_hami_limiter, preload_without_hami};
 use gpuslice_host::admission::Files;
 use gpuslice_host::config::Config;
-use gpuslice_host::ld_cache;
+use gpuslice_host::devices::DeviceCache;
 use gpuslice_host::store::{Found, Store};
+use gpuslice_model::cards::Inventory;
 use gpuslice_model::slice::{Member, Slice};
-use gpuslice_model::units::HostPid;
+use gpuslice_model::units::{HostPid, Uuid};
 use gpuslice_model::{Context, Error, Result};
 use gpuslice_region::ld_cache::LIMITER_FOR_OTHER_LOADERS;
 use gpuslice_region::{LEDGER_FILE, LIMITER_FILE, LOAN_FILE, POLICY_FILE, SWAP_FILE};
@@ -39,6 +40,8 @@ pub struct Sources {
     /// What the limiter shares with the host, by name.
     shared: [(&'static str, Tree); 4],
     extra: Vec<(PathBuf, Tree)>,
+    inventory: Inventory,
+    cards: Vec<Uuid>,
 }
 
 impl Sources {
@@ -55,7 +58,9 @@ impl Sources {
             (LEDGER_FILE, take(&files.ledger, "the ledger")?),
             (SWAP_FILE, take(&files.swap, "the swap file")?),
         ];
-        Ok(Self { libraries, shared, extra: extra.collect::<Result<_>>()? })
+        let inventory = DeviceCache::known(config.paths())?.inventory;
+        let cards = slice.gpus.iter().map(|gpu| gpu.uuid).collect();
+        Ok(Self { libraries, shared, extra: extra.collect::<Result<_>>()?, inventory, cards })
     }
 }
 
@@ -84,7 +89,7 @@ pub fn inject(pid: HostPid, root: &Path, spec: &Spec, sources: Sources) -> Resul
         for (path, tree) in sources.extra {
             rootfs.mount(tree, &path).context(|| format!("cannot mount {} in the container", path.display()))?;
         }
-        driver::list(&mut rootfs, spec).context(|| format!("cannot add the driver to {}", ld_cache::PATH))?;
+        driver::provide(&mut rootfs, spec, &sources.inventory, &sources.cards)?;
         preload(&mut rootfs, folder, sources.libraries, sources.shared)
             .context(|| format!("cannot put the limiter in {} and {PRELOAD_LIST}", folder.display()))?;
         let unloadable = program::why_unloadable(&rootfs, spec);

@@ -8,6 +8,7 @@
 
 mod create;
 mod driver;
+mod elf;
 mod inject;
 mod limiter;
 mod mounts;

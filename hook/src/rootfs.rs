@@ -71,11 +71,15 @@ impl Rootfs {
     }
 
     /// The content of a plain file; nothing if there is none.
-    pub fn read(&self, path: &str, most: u64) -> io::Result<Vec<u8>> {
-        let Some(file) = self.open_plain(path) else { return Ok(Vec::new()) };
+    pub fn read(&self, path: impl AsRef<Path>, most: u64) -> io::Result<Vec<u8>> {
+        let Some(file) = self.open_plain(&path) else { return Ok(Vec::new()) };
         let size = file.metadata()?.len();
         if size > most {
-            return Err(io::Error::other(format!("the image's {path} is larger than {} KiB", most >> 10)));
+            return Err(io::Error::other(format!(
+                "the image's {} is larger than {} KiB",
+                path.as_ref().display(),
+                most >> 10
+            )));
         }
         let mut bytes = Vec::new();
         file.take(size).read_to_end(&mut bytes)?;
@@ -85,11 +89,10 @@ impl Rootfs {
     /// The folder at `path`, made if it is missing, in which new files are the container's alone.
     pub fn own_folder(&mut self, path: &Path) -> io::Result<OwnedFd> {
         let folder = self.folder(path, MAX_SYMLINKS)?;
-        let read_only = fstatvfs(&folder)?.f_flag.contains(StatVfsMountFlags::RDONLY);
-        let is_hosts = rustix::fs::stat(path).is_ok_and(|hosts| fstat(&folder).is_ok_and(|ours| same(&hosts, &ours)));
-        if self.own.contains(&mount_id(&folder)?) && !read_only && !is_hosts {
+        if self.may_write(&folder, path)? {
             return Ok(folder);
         }
+        let read_only = is_read_only(&folder)?;
         if is_kernels(&folder) || same(&fstat(&folder)?, &fstat(&self.root)?) {
             return Err(io::Error::other(format!("no file can be made in the container's {}", path.display())));
         }
@@ -102,6 +105,31 @@ impl Rootfs {
             self.to_seal.push(copy.try_clone()?);
         }
         Ok(copy)
+    }
+
+    /// Whether the folder at `path` can be made, and files in it, with no private copy.
+    pub fn is_own(&self, path: &Path) -> bool {
+        let nearest = path.ancestors().find_map(|path| Some((self.resolve(path).ok()?, path)));
+        nearest.is_some_and(|(folder, path)| self.may_write(&folder, path).unwrap_or(false))
+    }
+
+    fn may_write(&self, folder: &OwnedFd, path: &Path) -> io::Result<bool> {
+        let is_hosts = rustix::fs::stat(path).is_ok_and(|hosts| fstat(folder).is_ok_and(|ours| same(&hosts, &ours)));
+        Ok(self.own.contains(&mount_id(folder)?) && !is_read_only(folder)? && !is_hosts)
+    }
+
+    /// Whether a file is the image's, and not a volume's or one that is mounted.
+    pub fn is_in_layer(&self, file: impl AsFd) -> bool {
+        mount_id(file).is_ok_and(|mount| mount_id(&self.root).is_ok_and(|root| root == mount))
+    }
+
+    /// Mounts the file at `source` over the image's file that `path` leads to. Any other stays as it is.
+    pub fn cover(&self, path: &Path, source: &Path) -> io::Result<()> {
+        let target = self.resolve(path)?;
+        if is_plain(&target) && self.is_in_layer(&target) {
+            Tree::of_file(self.resolve(source)?)?.attach(target)?;
+        }
+        Ok(())
     }
 
     /// The folder at `path`. A symlink that leads nowhere has its target made, inside the root.
@@ -141,11 +169,22 @@ impl Rootfs {
 
     /// Puts a new file in the place of whatever is at `path`.
     pub fn replace(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        self.put(path, |folder, name| write_new(folder, name, bytes).map(drop))
+    }
+
+    /// Puts a symlink in the place of whatever is at `path`.
+    pub fn link(&mut self, path: &Path, target: &Path) -> io::Result<()> {
+        let (parent, name) = split(path)?;
+        make_link(self.own_folder(parent)?, name, target)
+            .or_else(|_| self.put(path, |folder, name| make_link(folder, name, target)))
+    }
+
+    fn put(&mut self, path: &Path, make: impl Fn(&OwnedFd, &OsStr) -> io::Result<()>) -> io::Result<()> {
         let (parent, name) = split(path)?;
         let folder = self.own_folder(parent)?;
         let draft = format!(".gpuslice-{}", gpuslice_host::process::random_key());
-        let renamed =
-            write_new(&folder, draft.as_ref(), bytes).and_then(|_| Ok(renameat(&folder, &draft, &folder, name)?));
+        let renamed = make(&folder, draft.as_ref())
+            .and_then(|()| create_in(&folder, || renameat(&folder, &draft, &folder, name)));
         renamed.inspect_err(|_| {
             let _ = unlinkat(&folder, &draft, AtFlags::empty());
         })
@@ -161,6 +200,10 @@ pub fn write_new(folder: impl AsFd, name: &OsStr, bytes: &[u8]) -> io::Result<Fi
     let mut file = File::from(create_in(&folder, || openat(&folder, name, flags, Mode::from(0o644)))?);
     file.write_all(bytes)?;
     Ok(file)
+}
+
+pub fn make_link(folder: impl AsFd, name: &OsStr, target: &Path) -> io::Result<()> {
+    create_in(&folder, || symlinkat(target, &folder, name))
 }
 
 /// Makes an empty file or folder unless the name is taken, and gives what has the name, not following a symlink.
@@ -242,6 +285,10 @@ fn top_of_mount(file: &OwnedFd) -> io::Result<OwnedFd> {
         top = parent;
     }
     Ok(top)
+}
+
+fn is_read_only(file: &OwnedFd) -> io::Result<bool> {
+    Ok(fstatvfs(file)?.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 fn is_plain(file: &OwnedFd) -> bool {

@@ -78,8 +78,9 @@ pub enum Driver<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ProgramFolder {
+    /// The hook links it there.
     UsrBin,
-    /// Beside the libraries, and first in `PATH`.
+    /// `/usr` is not the container's own, so variables lead to the driver's folders.
     Ours,
 }
 
@@ -101,17 +102,23 @@ pub fn edits(gpus: Option<&Gpus>, hook: &HookSetup) -> Edits {
     let Driver::Missing { folder, libraries, programs } = &gpus.driver else { return edits };
     let (lib, bin) = (folder.join("lib"), folder.join("bin"));
     let mount = |file: &DriverFile, to: &Path| Mount { source: file.path.clone(), destination: to.join(&file.name) };
-    edits.mounts.extend(libraries.iter().map(|library| mount(library, &lib)));
-    edits.mounts.extend(programs.iter().map(|(program, place)| match place {
-        ProgramFolder::UsrBin => mount(program, USR_BIN.as_ref()),
-        ProgramFolder::Ours => mount(program, &bin),
-    }));
-    if programs.iter().any(|(_, place)| *place == ProgramFolder::Ours)
-        && let Some(path) = gpus.variables.get("PATH")
-    {
-        edits.variables.push(("PATH", format!("{}:{path}", bin.display())));
+    let asked = libraries.iter().filter(|library| library.capability.is_asked(gpus.variables));
+    edits.mounts.extend(asked.map(|library| mount(library, &lib)));
+    edits.mounts.extend(programs.iter().map(|(program, _)| mount(program, &bin)));
+    if programs.iter().any(|(_, place)| *place == ProgramFolder::Ours) {
+        edits.variables.extend(search_paths(gpus.variables, &lib, &bin));
     }
     edits
+}
+
+/// For a `/usr` that can take no links. Linkers, and programs such as ollama, search these as well as the usual folders.
+fn search_paths(variables: &Names, lib: &Path, bin: &Path) -> impl Iterator<Item = (&'static str, String)> {
+    let path = variables.get("PATH").map(|path| ("PATH", format!("{}:{path}", bin.display())));
+    let last_in = |name| match variables.get(name).filter(|theirs| !theirs.is_empty()) {
+        Some(theirs) => (name, format!("{theirs}:{}", lib.display())),
+        None => (name, lib.display().to_string()),
+    };
+    path.into_iter().chain(["LD_LIBRARY_PATH", "LIBRARY_PATH"].map(last_in))
 }
 
 fn hooks(setup: &HookSetup) -> Hooks {
@@ -176,20 +183,25 @@ mod tests {
 
     #[test]
     fn path_changes_only_for_a_program_that_is_not_in_usr_bin() {
-        let file = |name: &str| DriverFile { name: name.into(), path: Path::new("/host").join(name) };
+        let file = |name: &str| DriverFile {
+            name: name.into(),
+            path: Path::new("/host").join(name),
+            capability: Default::default(),
+        };
         let (libraries, smi) = ([file("libcuda.so.1")], file("nvidia-smi"));
         let with = |place| {
             let driver =
                 Driver::Missing { folder: "/d".as_ref(), libraries: &libraries, programs: vec![(&smi, place)] };
-            of(driver, &[("PATH", "/bin")])
+            of(driver, &[("PATH", "/bin"), ("LD_LIBRARY_PATH", "/x"), ("LIBRARY_PATH", "")])
         };
         let mount = |source: &str, destination: &str| Mount { source: source.into(), destination: destination.into() };
         let library = || mount("/host/libcuda.so.1", "/d/lib/libcuda.so.1");
 
         let (usual, ours) = (with(ProgramFolder::UsrBin), with(ProgramFolder::Ours));
-        assert_eq!(usual.mounts, [library(), mount("/host/nvidia-smi", "/usr/bin/nvidia-smi")]);
+        assert_eq!(usual.mounts, ours.mounts);
         assert_eq!(usual.variables, []);
         assert_eq!(ours.mounts, [library(), mount("/host/nvidia-smi", "/d/bin/nvidia-smi")]);
-        assert_eq!(ours.variables, [("PATH", "/d/bin:/bin".into())]);
+        let paths = [("PATH", "/d/bin:/bin"), ("LD_LIBRARY_PATH", "/x:/d/lib"), ("LIBRARY_PATH", "/d/lib")];
+        assert!(ours.variables.ends_with(&paths.map(|(name, value)| (name, value.into()))));
     }
 }

@@ -1,10 +1,12 @@
 //! The host's cards.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::capability::Capability;
 use crate::request::{Device, Devices};
 use crate::text::excerpt;
 use crate::units::{Bytes, Minor, NvmlIndex, Uuid};
@@ -33,6 +35,10 @@ pub struct Inventory {
     pub location: Location,
     pub libraries: Vec<DriverFile>,
     pub programs: Vec<DriverFile>,
+    #[serde(default)]
+    pub manifests: Vec<Manifest>,
+    #[serde(default)]
+    pub traits: Traits,
     /// In NVML's order.
     pub cards: Vec<Card>,
     /// CUDA's default order, if libcuda gave it.
@@ -54,6 +60,27 @@ pub struct Location {
 pub struct DriverFile {
     pub name: String,
     pub path: PathBuf,
+    #[serde(default)]
+    pub capability: Capability,
+}
+
+/// A file by which the loader of Vulkan, EGL or OpenCL learns of one of the driver's libraries.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Where in a container the loader would find it. Any one will do.
+    pub places: Vec<PathBuf>,
+    pub library: String,
+    pub text: String,
+}
+
+/// What an image's requirements are checked against, as far as NVML tells.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traits {
+    /// The newest version of CUDA that the driver runs.
+    pub cuda: Option<String>,
+    /// Each card's compute capability.
+    pub arch: BTreeMap<Uuid, String>,
+    pub brand: BTreeMap<Uuid, String>,
 }
 
 /// The 580 of `580.95.05`.

@@ -2,6 +2,7 @@
 
 pub mod application;
 pub mod arbiter;
+pub mod capability;
 pub mod cards;
 pub mod error;
 pub mod find;
@@ -14,6 +15,7 @@ pub mod plan;
 pub mod pod;
 pub mod process;
 pub mod request;
+pub mod requirement;
 pub mod rules;
 pub mod schedule;
 pub mod settings;

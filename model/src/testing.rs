@@ -45,6 +45,8 @@ pub fn inventory(sizes: &[u64]) -> Inventory {
         location: Location { root: "/".into(), libraries: "/lib".into(), nodes: "/dev".into() },
         libraries: Vec::new(),
         programs: Vec::new(),
+        manifests: Vec::new(),
+        traits: Default::default(),
         cards: (0..).zip(sizes).map(card).collect(),
         cuda_order: None,
     }

@@ -120,7 +120,7 @@ def test_a_volume_that_a_symlink_puts_over_a_tmpfs_gets_no_file(machine, host_fo
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, huge, None], ids=["fifo", "huge", "symlink"])
-@pytest.mark.parametrize("path", ["etc/ld.so.conf.d/00-gpuslice.conf", "bin/program"])
+@pytest.mark.parametrize("path", ["etc/ld.so.conf.d/0-000-gpuslice.conf", "bin/program"])
 def test_the_other_paths_that_the_hook_touches_lead_nowhere(machine, host_folder, path, make):
     bundle = machine.bundle(memory="2Gi")
     target = bundle.rootfs / path

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::query::{self, Asker};
 use crate::config::Paths;
-use crate::driver::files::{self, CUDA, NVML};
+use crate::driver::files::{self, CUDA, GLX, NVML, OPENCL};
 use crate::{clock, process};
 
 pub(super) const VERSION: u32 = 1;
@@ -94,12 +94,14 @@ impl DeviceCache {
 pub(super) fn stamp(paths: Paths, location: &Location) -> String {
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.ino(), file.size(), file.mtime()));
     let libraries = [NVML, CUDA].map(|name| files::library(location, name).ok().and_then(|path| identity(&path)));
+    // Distributions package these apart, so they may come later.
+    let optional = [GLX, OPENCL].map(|name| identity(&location.libraries.join(name)));
     let nodes: BTreeMap<_, _> = (fs::read_dir(&location.nodes).into_iter().flatten().flatten())
         .filter(|node| node.file_name().as_encoded_bytes().starts_with(b"nvidia"))
         .map(|node| (node.file_name(), fs::metadata(node.path()).ok().map(|node| (node.ino(), node.rdev()))))
         .collect();
     let module = fs::read_to_string("/sys/module/nvidia/version").ok();
-    format!("{} {:?} {module:?} {libraries:?} {nodes:?}", process::boot_id(), paths.driver_root)
+    format!("{} {:?} {module:?} {libraries:?} {optional:?} {nodes:?}", process::boot_id(), paths.driver_root)
 }
 
 pub(super) fn read(paths: Paths) -> Option<DeviceCache> {

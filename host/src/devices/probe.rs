@@ -13,7 +13,7 @@ use super::query::{self, PROGRAM};
 use super::unmanaged::{self, Unmanaged};
 use crate::config::{Config, Paths};
 use crate::driver::files::{self, CUDA, NVML};
-use crate::driver::{Nvml, cuda, huge_pages};
+use crate::driver::{Nvml, cuda, huge_pages, manifests};
 use crate::store::Store;
 use crate::{clock, disk, process};
 
@@ -45,6 +45,7 @@ fn probe(paths: Paths) -> Result<()> {
     let (driver_version, cards) = (nvml.driver_version()?, nvml.cards()?);
 
     let unchanged = last.filter(|last| last.inventory.cards == cards && last.stamp == stamp(paths, &location));
+    let traits = unchanged.as_ref().map_or_else(|| nvml.traits(&cards), |last| last.inventory.traits.clone());
     let cuda_order = match unchanged.and_then(|last| last.inventory.cuda_order) {
         Some(order) => Some(order),
         None if cards.len() < 2 => Some(cards.iter().map(|card| card.uuid).collect()),
@@ -55,7 +56,8 @@ fn probe(paths: Paths) -> Result<()> {
         }
     };
     let (libraries, programs) = (files::all_libraries(&location, &driver_version), files::all_programs(&location));
-    let inventory = Inventory { driver_version, location, libraries, programs, cards, cuda_order };
+    let manifests = manifests::all(&location, &libraries);
+    let inventory = Inventory { driver_version, location, libraries, programs, manifests, traits, cards, cuda_order };
 
     let taken = clock::now();
     let Unmanaged { all: unmanaged_bytes, unreserved_bytes, .. } =

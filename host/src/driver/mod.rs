@@ -3,6 +3,7 @@
 pub(crate) mod cuda;
 pub mod files;
 pub(crate) mod huge_pages;
+pub(crate) mod manifests;
 pub mod nodes;
 mod nvml;
 

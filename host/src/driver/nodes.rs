@@ -15,7 +15,7 @@ use nix::sys::stat::{Mode, SFlag, major, makedev, minor, mknod};
 use super::files;
 use crate::process;
 
-const CONTROL: &str = "nvidiactl";
+pub(super) const CONTROL: &str = "nvidiactl";
 const UVM: &str = "nvidia-uvm";
 const UVM_TOOLS: &str = "nvidia-uvm-tools";
 const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -10,7 +10,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
-use gpuslice_model::cards::{Card, Location};
+use gpuslice_model::cards::{Card, Location, Traits};
 use gpuslice_model::units::{Bytes, HostPid, Minor, NvmlIndex, Uuid};
 use gpuslice_model::{Context, Error, Result};
 use nvml_wrapper::Device;
@@ -88,6 +88,18 @@ impl Nvml {
             total_memory: Bytes(total),
             unusable: unusable.map(String::from),
         })
+    }
+
+    /// The brands' names are those of NVIDIA's toolkit, but for their case.
+    pub fn traits(&self, cards: &[Card]) -> Traits {
+        let each = |ask: fn(&Device) -> Option<String>| {
+            cards.iter().filter_map(|card| Some((card.uuid, ask(&self.device(card.nvml_index).ok()?)?))).collect()
+        };
+        Traits {
+            cuda: self.0.sys_cuda_driver_version().ok().map(|cuda| format!("{}.{}", cuda / 1000, cuda % 1000 / 10)),
+            arch: each(|card| card.cuda_compute_capability().ok().map(|arch| format!("{}.{}", arch.major, arch.minor))),
+            brand: each(|card| card.brand().ok().map(|brand| format!("{brand:?}"))),
+        }
     }
 
     /// The card's handle, for queries that have no method here.

@@ -21,7 +21,18 @@ use crate::sys::File;
 type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> *mut c_void;
 
 const RTLD_DEEPBIND: c_int = 8;
-const DRIVER_LIBRARIES: [&[u8]; 4] = [b"libcuda.so", b"libnvidia-", b"libnvcuvid.so", b"libcudadebugger.so"];
+const DRIVER_LIBRARIES: [&[u8]; 10] = [
+    b"libcuda.so",
+    b"libnvidia-",
+    b"libnvcuvid.so",
+    b"libcudadebugger.so",
+    b"libnvoptix.so",
+    b"libvdpau_nvidia.so",
+    b"libGLX_nvidia.so",
+    b"libEGL_nvidia.so",
+    b"libGLESv2_nvidia.so",
+    b"libGLESv1_CM_nvidia.so",
+];
 
 /// Returned in `rax` and `rdx`.
 #[repr(C)]

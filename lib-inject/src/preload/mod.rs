@@ -25,6 +25,13 @@ extern "C" fn at_exit() {
     }
 }
 
+/// gcc's AddressSanitizer aborts if any library is loaded before its own, lest that one replace `malloc`. The limiter
+/// does not, and passes on the calls that both wrap. A program's own function of this name comes before this one.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;

@@ -25,6 +25,8 @@ fn inventory() -> Inventory {
         location: Location { root: "/".into(), libraries: "/lib".into(), nodes: "/dev".into() },
         libraries: Vec::new(),
         programs: Vec::new(),
+        manifests: Vec::new(),
+        traits: Default::default(),
         cards: (0..3).map(card).collect(),
         cuda_order: None,
     }
