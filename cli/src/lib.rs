@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod cdi;
 mod commands;
 mod doctor;
 mod host_container;

@@ -12,12 +12,14 @@ use crate::text::Source;
 pub const HANDLER: &str = "gpuslice";
 
 /// The paths that an engine is to use, as the host sees them.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Setup {
     pub runtime: String,
     pub hook: String,
     /// gpuslice's config, when it is not the default one.
     pub config: Option<String>,
+    /// The host's cards and driver, for the one engine that is told of them.
+    pub cdi_spec: Option<serde_json::Value>,
 }
 
 /// Read access to the host's files.

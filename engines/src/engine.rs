@@ -9,7 +9,7 @@ use gpuslice_host::config::PATH_VARIABLE;
 use gpuslice_host::runtime::{HOOK, SHIM};
 
 use crate::editor::folder_for_extras;
-use crate::{Disk, Editor, Files, Plan, Setup, containerd, crio, docker, generated, k3s, podman, toml};
+use crate::{Disk, Editor, Files, Plan, Setup, cdi, containerd, crio, docker, generated, k3s, podman, toml};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Engine {
@@ -20,6 +20,7 @@ pub enum Engine {
     Podman,
     #[value(alias = "crio")]
     CriO,
+    Cdi,
 }
 
 impl Engine {
@@ -31,6 +32,7 @@ impl Engine {
             Self::Rke2 => &k3s::RKE2,
             Self::Podman => &podman::Podman,
             Self::CriO => &crio::Crio,
+            Self::Cdi => &cdi::Cdi,
         }
     }
 
@@ -42,6 +44,7 @@ impl Engine {
             Self::Rke2 => k3s::RKE2.template(files)?,
             Self::Podman => podman::hook_file(files)?,
             Self::CriO => "/etc/crio/crio.conf.d/99-gpuslice.conf".into(),
+            Self::Cdi => cdi::USUAL_FILE.into(),
         })
     }
 
@@ -70,17 +73,18 @@ impl Engine {
             Self::Rke2 => "rke2",
             Self::Podman => "podman",
             Self::CriO => "crio",
+            Self::Cdi => return None,
         })
     }
 
-    /// The command that makes a changed config take effect. Podman has no daemon.
+    /// The command that makes a changed config take effect. Podman has no daemon, and engines watch CDI's folder.
     pub fn reload(self) -> Option<&'static str> {
         match self {
             Self::Docker => Some("systemctl reload docker"),
             Self::Containerd => Some("systemctl restart containerd"),
             Self::K3s => Some("systemctl restart k3s (on an agent, k3s-agent)"),
             Self::Rke2 => Some("systemctl restart rke2-server (on an agent, rke2-agent)"),
-            Self::Podman => None,
+            Self::Podman | Self::Cdi => None,
             Self::CriO => Some("systemctl restart crio"),
         }
     }
@@ -90,12 +94,15 @@ impl Engine {
         let launcher = launcher_path(config);
         let words = if self == Self::Podman {
             podman::variables(files, config)?
+        } else if self == Self::Cdi {
+            cdi::variables(files, config)?
         } else if self.editor().registered(files, config)?.as_ref() == Some(&launcher) {
             shlex::split(&files.source(&launcher)?.text).unwrap_or_default()
         } else {
             Vec::new()
         };
-        Ok(words.iter().find_map(|word| word.strip_prefix(PATH_VARIABLE)?.strip_prefix('=')).map(Into::into))
+        let named = words.iter().find_map(|word| word.strip_prefix(PATH_VARIABLE)?.strip_prefix('='));
+        Ok(named.filter(|path| !path.is_empty()).map(Into::into))
     }
 
     /// The configs, of those in the usual places, by which the engine runs one of the executables in `folder`.
@@ -115,6 +122,7 @@ impl Engine {
         let usual = self.default_config(disk).into_iter();
         let configs = match self {
             Self::Podman => podman::all_hook_files(disk),
+            Self::Cdi => cdi::all_files(disk),
             Self::Containerd => usual.chain([generated::K0S_DROP_IN.into()]).collect(),
             _ => usual.collect(),
         };
@@ -124,7 +132,7 @@ impl Engine {
     /// Plans the entry for `setup`. No engine passes `GPUSLICE_CONFIG` to a runtime, and containerd passes no
     /// arguments, so with a config of its own the shim is started through a script that names it.
     pub fn install(self, files: &dyn Files, config: &Path, setup: &Setup) -> Result<Plan> {
-        let Some(own_config) = setup.config.as_deref().filter(|_| self != Self::Podman) else {
+        let Some(own_config) = setup.config.as_deref().filter(|_| !matches!(self, Self::Podman | Self::Cdi)) else {
             return self.editor().install(files, config, setup);
         };
         let launcher = files.source(&launcher_path(config))?;

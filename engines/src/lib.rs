@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cdi;
 mod check;
 mod containerd;
 mod crio;

@@ -30,6 +30,11 @@ impl Plan {
         }
     }
 
+    /// For a file that is all ours, whose form need not be kept.
+    pub(super) fn replace(&mut self, file: &Source, text: &str) {
+        self.changes.push(Change::of(file, Some(text.to_owned())));
+    }
+
     pub(super) fn delete(&mut self, file: &Source) {
         if file.saved().is_some() {
             self.changes.push(Change::of(file, None));

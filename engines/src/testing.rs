@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use gpuslice_host::cdi::KIND;
+use serde_json::json;
 
 use crate::{Engine, Files, Plan, Setup};
 
@@ -20,6 +22,9 @@ impl Host {
                 runtime: "/usr/bin/gpuslice-runtime".into(),
                 hook: "/usr/bin/gpuslice-hook".into(),
                 config: None,
+                cdi_spec: Some(
+                    json!({"kind": KIND, "containerEdits": {"hooks": [{"path": "/usr/bin/gpuslice-hook"}]}}),
+                ),
             },
         }
     }

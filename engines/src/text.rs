@@ -29,6 +29,10 @@ impl Source {
         self.saved.as_deref()
     }
 
+    pub fn has_bom(&self) -> bool {
+        self.saved().is_some_and(|saved| saved.starts_with(BOM))
+    }
+
     /// `edited` in this file's form: with its BOM, each kept line as it was, and new lines ended as most of its are.
     pub fn encode(&self, edited: &str) -> String {
         let saved = self.saved().unwrap_or_default();
@@ -37,7 +41,7 @@ impl Source {
         let old: Vec<&str> = self.text.split_inclusive('\n').collect();
         let new: Vec<&str> = edited.split_inclusive('\n').collect();
 
-        let mut encoded = String::from(if saved.starts_with(BOM) { BOM } else { "" });
+        let mut encoded = String::from(if self.has_bom() { BOM } else { "" });
         for change in TextDiff::from_slices(&old, &new).iter_all_changes() {
             match (change.tag(), change.old_index()) {
                 (ChangeTag::Delete, _) => {}

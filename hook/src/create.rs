@@ -13,6 +13,7 @@ use gpuslice_model::units::HostPid;
 use gpuslice_model::{Error, Result, ordinals};
 use gpuslice_region::mark::{MARK_VARIABLE, MARKED};
 
+use crate::cdi;
 use crate::inject::{Sources, inject};
 
 /// Gives the container its slice and its limiter. On an error the runtime does not start it.
@@ -25,10 +26,14 @@ pub fn create(config: &Config, fault: Option<Error>, container: &Container, pid:
     let spec = Spec::from_json(&gpuslice_bundle::read(&container.bundle)?)?;
     let read_role = || Role::read(&spec, Via::HookAlone, &terms, || store.slices());
     let role = container.root.is_none().then(read_role);
-    if role == Some(Ok(Role::NoGpu)) {
+    let by_cdi = cdi::is_used(&spec);
+    if role == Some(Ok(Role::NoGpu)) && !by_cdi {
         return Ok(());
     }
     let role = fault.map_or(role.transpose(), Err)?;
+    if by_cdi {
+        cdi::check(config, &spec, role.as_ref())?;
+    }
 
     // Pass the shim's reservation to the first process, with a ledger. The shim has checked the cache against the driver.
     let init = process::find(pid)?;

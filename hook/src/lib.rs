@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cdi;
 mod create;
 mod driver;
 mod elf;

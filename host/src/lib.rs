@@ -3,6 +3,7 @@
 pub mod admission;
 mod budget;
 pub mod byte_lock;
+pub mod cdi;
 pub mod cgroup;
 pub mod clock;
 pub mod config;

@@ -311,7 +311,7 @@ def test_systemd_accepts_the_unit(tmp_path):
         pytest.skip("needs systemd-analyze")
     unit = tmp_path / "gpuslice.service"
     text = (CONFIGS / "systemd" / unit.name).read_text()
-    unit.write_text(text.replace("ExecStart=gpuslice", f"ExecStart={BIN}/gpuslice"))
+    unit.write_text(text.replace("ExecStart=", f"ExecStart={BIN}/").replace("ExecStartPre=-", f"ExecStartPre=-{BIN}/"))
     checked = subprocess.run(
         ["systemd-analyze", "verify", "--man=no", unit], capture_output=True, text=True, check=False
     )

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use gpuslice_host::config::{self, Config};
 use gpuslice_host::runtime::{HOOK, SHIM, is_executable};
 
-use crate::output;
 use crate::target::Target;
+use crate::{cdi, output};
 use gpuslice_engines::{Disk, Engine, Files, Setup};
 
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ pub struct Args {
     /// /etc/gpuslice/config.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// With cdi: only bring a spec that is there up to date with the driver and the cards
+    #[arg(long, conflicts_with_all = ["bin_dir", "config"])]
+    refresh: bool,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -30,25 +33,35 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.target.has_usual_config() {
         engine.check_is_used(&disk, &engine_config)?;
     }
-    let folder = match &args.bin_dir {
-        Some(folder) => std::path::absolute(folder)?,
-        None => std::env::current_exe()?.with_file_name(""),
-    };
-    let named = match args.config.clone().or_else(Config::named_path) {
-        None => engine.registered_config(&disk, &engine_config)?,
-        named => named,
-    };
-    let setup = Setup {
-        runtime: executable(&disk, &folder, SHIM)?,
-        hook: executable(&disk, &folder, HOOK)?,
-        config: own_config(&disk, named)?,
-    };
+    ensure!(!args.refresh || engine == Engine::Cdi, "--refresh is for cdi; leave it out");
+    let setup =
+        if args.refresh { cdi::renewed(&disk, &engine_config)? } else { Some(setup(args, &disk, &engine_config)?) };
+    let Some(setup) = setup else { return Ok(ExitCode::SUCCESS) };
     let plan = engine.install(&disk, &engine_config, &setup)?;
     let check = || gpuslice_engines::check(engine, &disk, &engine_config);
     if args.target.carry_out(&plan, &disk, &engine_config, "is already set up", check)? {
         output::line(first_use(engine))?;
     }
     Ok(args.target.status(&plan))
+}
+
+fn setup(args: &Args, disk: &Disk, engine_config: &Path) -> Result<Setup> {
+    let engine = args.target.engine;
+    let folder = match &args.bin_dir {
+        Some(folder) => std::path::absolute(folder)?,
+        None => std::env::current_exe()?.with_file_name(""),
+    };
+    let named = match args.config.clone().or_else(Config::named_path) {
+        None => engine.registered_config(disk, engine_config)?,
+        named => named,
+    };
+    let setup = Setup {
+        runtime: executable(disk, &folder, SHIM)?,
+        hook: executable(disk, &folder, HOOK)?,
+        config: own_config(disk, named)?,
+        cdi_spec: None,
+    };
+    Ok(Setup { cdi_spec: (engine == Engine::Cdi).then(|| cdi::spec(disk, &setup)).transpose()?, ..setup })
 }
 
 fn executable(disk: &Disk, folder: &Path, name: &str) -> Result<String> {
@@ -89,6 +102,7 @@ fn first_use(engine: Engine) -> &'static str {
     match engine {
         Engine::Docker => "Then: docker run --runtime gpuslice -e GPUSLICE_MEMORY=4g IMAGE",
         Engine::Podman => "Now: podman run --device nvidia.com/gpu=0 -e GPUSLICE_MEMORY=4g IMAGE",
+        Engine::Cdi => "Now: docker run --device gpuslice.dev/gpu=0 -e GPUSLICE_MEMORY=4g IMAGE",
         Engine::Containerd | Engine::K3s | Engine::Rke2 | Engine::CriO => {
             "Then make a RuntimeClass with `handler: gpuslice`, and name it in a pod's `runtimeClassName`."
         }

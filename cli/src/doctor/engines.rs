@@ -9,6 +9,7 @@ use gpuslice_host::runtime::which;
 use gpuslice_model::Error;
 
 use super::{Finding, Status, output_of};
+use crate::cdi;
 use gpuslice_engines::{Disk, Engine};
 
 /// The engines that the host has. It may well use gpuslice with only one: every Docker host has a containerd too.
@@ -21,7 +22,7 @@ pub fn all() -> Result<Vec<Finding>> {
         match check(engine, &disk, None) {
             Ok(Some(found)) => findings.extend(found),
             Ok(None) if is_installed => unused.push(engine),
-            Err(error) if is_installed => findings.push(unreadable(engine, &error)),
+            Err(error) if is_installed || engine == Engine::Cdi => findings.push(unreadable(engine, &error)),
             _ => {}
         }
     }
@@ -46,6 +47,9 @@ fn check(engine: Engine, disk: &Disk, named_config: Option<&Path>) -> Result<Opt
     let config = named_config.map_or_else(|| engine.default_config(disk), |path| Ok(path.to_owned()))?;
     let Some(program) = engine.editor().registered(disk, &config)? else { return Ok(None) };
     let mut faults = engine.editor().faults(disk, &config)?;
+    if engine == Engine::Cdi {
+        faults.extend(cdi::faults(disk, &config)?);
+    }
     match which(&program) {
         None => {
             faults.push(format!("{} names {}, which is missing or cannot be run", config.display(), program.display()))
