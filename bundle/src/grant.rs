@@ -1,5 +1,6 @@
 //! The GPUs that the engine or NVIDIA's toolkit gives a container by itself.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use gpuslice_model::Result;
@@ -9,16 +10,14 @@ use gpuslice_model::units::Minor;
 use oci_spec::runtime::LinuxDeviceType;
 
 use crate::spec::Spec;
-
-/// Where the device plugin's volume-mounts strategy names each GPU.
-pub const GRANT_MOUNTS: &str = "/var/run/nvidia-container-devices";
+use crate::toolkit::{ACCEPTS_ALL, GRANT_MOUNTS, Toolkit, gpu, in_lists, in_mount};
 
 /// How gpuslice was reached, which says whether it can still add and remove GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Via {
+pub enum Via<'a> {
     Shim,
-    /// The next runtime is NVIDIA's, which acts on `NVIDIA_VISIBLE_DEVICES`.
-    ShimBeforeToolkit,
+    /// NVIDIA's toolkit comes next, as a runtime or a hook. What it would not grant is no grant.
+    ShimBeforeToolkit(&'a Toolkit),
     HookAlone,
 }
 
@@ -36,38 +35,45 @@ pub(crate) fn read(spec: &Spec, via: Via, in_pod: bool) -> Result<Grant> {
         return Ok(Grant::Given(Devices::Listed(minors.into_iter().map(Device::Minor).collect())));
     }
 
-    let (hooked, toolkit) = (spec.has_toolkit_hook(), has_toolkit(spec, via));
+    let toolkit = toolkit(spec, via);
     let unnamed = if by_privilege || spec.may_open_cards { Grant::Unspecific } else { Grant::Nothing };
-    if via == Via::HookAlone && !toolkit {
+    if via == Via::HookAlone && toolkit.is_none() {
         return Ok(unnamed);
     }
-    let mounted: Vec<&str> = (spec.mounts.iter())
-        .filter(|mount| mount.source().as_deref() == Some(Path::new("/dev/null")))
-        .filter_map(|mount| mount.destination().strip_prefix(GRANT_MOUNTS).ok()?.file_name()?.to_str())
-        .collect();
-    if !mounted.is_empty() {
-        return parse(GRANT_MOUNTS, &mounted.join(",")).map(Grant::Given);
-    }
+    let written_by_tenant = if in_pod { Grant::Claimed } else { Grant::Given };
 
-    let variable = spec.variables.get(VISIBLE_DEVICES).map_or("", |text| text.trim());
-    if matches!(variable, "" | "none" | "void") || (in_pod && !toolkit) {
-        return Ok(unnamed);
+    // As in the toolkit, the first of these three that names any device is the only one that counts.
+    let annotated = toolkit.map(|toolkit| in_lists(toolkit.annotations(spec).map(|(_, list)| list)));
+    if let Some(names) = annotated.filter(|names| !names.is_empty()) {
+        return Ok(parse("the CDI annotation", &names)?.map_or(unnamed, written_by_tenant));
     }
-    Ok(match parse(VISIBLE_DEVICES, variable)? {
-        Devices::All if !toolkit => unnamed,
-        Devices::All if !hooked => Grant::Unspecific,
-        devices if in_pod => Grant::Claimed(devices),
-        devices => Grant::Given(devices),
+    let mounts = spec.mounts.iter().filter(|_| toolkit.is_none_or(|toolkit| toolkit.accepts_mounts));
+    let mounted: Vec<String> = mounts.filter_map(in_mount).filter(|name| !name.starts_with("imex/")).collect();
+    if !mounted.is_empty() {
+        return Ok(parse(GRANT_MOUNTS, &mounted)?.map_or(unnamed, Grant::Given));
+    }
+    let names = match toolkit {
+        Some(toolkit) => toolkit.in_variables(spec),
+        None => in_lists(spec.variables.get(VISIBLE_DEVICES).filter(|_| !in_pod)),
+    };
+    Ok(match parse(VISIBLE_DEVICES, &names)? {
+        None => unnamed,
+        Some(Devices::All) if toolkit.is_none() => unnamed,
+        Some(Devices::All) if spec.toolkit_hook().is_none() => Grant::Unspecific,
+        Some(devices) => written_by_tenant(devices),
     })
 }
 
 /// Whether the container is granted a GPU. Names that only the toolkit can read grant one where the toolkit is.
 pub fn is_any(spec: &Spec, via: Via, in_pod: bool) -> bool {
-    read(spec, via, in_pod).map_or_else(|_| has_toolkit(spec, via), |grant| grant != Grant::Nothing)
+    read(spec, via, in_pod).map_or_else(|_| toolkit(spec, via).is_some(), |grant| grant != Grant::Nothing)
 }
 
-fn has_toolkit(spec: &Spec, via: Via) -> bool {
-    spec.has_toolkit_hook() || via == Via::ShimBeforeToolkit
+fn toolkit<'a>(spec: &Spec, via: Via<'a>) -> Option<&'a Toolkit> {
+    match via {
+        Via::ShimBeforeToolkit(toolkit) => Some(toolkit),
+        Via::Shim | Via::HookAlone => spec.toolkit_hook().map(|_| &ACCEPTS_ALL),
+    }
 }
 
 /// The N of `/dev/nvidiaN`.
@@ -75,8 +81,10 @@ pub fn card_minor(path: &Path) -> Option<Minor> {
     path.to_str()?.strip_prefix("/dev/nvidia")?.parse().ok().map(Minor)
 }
 
-/// Reads a list whose items may be CDI names, such as `nvidia.com/gpu=0`.
-fn parse(name: &str, list: &str) -> Result<Devices> {
-    let items: Vec<&str> = list.split(',').map(|item| item.rsplit('=').next().unwrap_or(item)).collect();
-    items.join(",").parse().map_err(|why: String| bad_value(name, list, &why))
+/// The GPUs among these devices, if there are any. One that is named twice counts once.
+fn parse(source: &str, names: &[impl AsRef<str>]) -> Result<Option<Devices>> {
+    let mut seen = BTreeSet::new();
+    let gpus: Vec<&str> = names.iter().filter_map(|name| gpu(name.as_ref())).filter(|gpu| seen.insert(*gpu)).collect();
+    let list = if seen.contains("all") { "all".into() } else { gpus.join(",") };
+    (!gpus.is_empty()).then(|| list.parse().map_err(|why: String| bad_value(source, &list, &why))).transpose()
 }

@@ -10,8 +10,9 @@ mod role;
 mod spec;
 #[cfg(test)]
 mod tests;
+pub mod toolkit;
 
 pub use application::application;
-pub use grant::{GRANT_MOUNTS, Via, card_minor};
+pub use grant::{Via, card_minor};
 pub use role::Role;
-pub use spec::{CONFIG_FILE, LARGEST_CONFIG, Spec, is_tmpfs, read};
+pub use spec::{CONFIG_FILE, LARGEST_CONFIG, Spec, is_tmpfs, is_toolkit_hook, read};

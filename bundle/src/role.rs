@@ -2,7 +2,7 @@
 
 use gpuslice_model::application::{Grant, SliceRequest};
 use gpuslice_model::pod::Pod;
-use gpuslice_model::request::{DEFAULT_WEIGHT, Names, Priority, Request, misspellings};
+use gpuslice_model::request::{DEFAULT_WEIGHT, Devices, Names, Priority, Request, misspellings};
 use gpuslice_model::slice::Slice;
 use gpuslice_model::terms::Terms;
 use gpuslice_model::text::excerpt;
@@ -16,6 +16,8 @@ use crate::{foreign, pod};
 pub enum Role {
     /// It asked for nothing.
     NoGpu,
+    /// A CUDA image's `all` would get it every card from the toolkit, though its pod's GPU is for another container.
+    Sidecar,
     /// A pod's pause container, which keeps the pod's slices reserved and gets no GPU.
     Sandbox(Vec<SliceRequest>),
     Tenant(Box<SliceRequest>),
@@ -68,16 +70,23 @@ impl Role {
         };
 
         let annotated = requests.remove_entry(&pod.container).or_else(|| requests.remove_entry(&None)).map(wanted);
-        // The annotations may all be meant for the pod's other containers.
-        if annotated.is_none() && !granted_needs_a_slice(spec, via, Some(container), terms)? {
-            return Ok(Self::NoGpu);
+        if annotated.is_none() {
+            // The annotations may all be meant for the pod's other containers, or for a GPU that another tool grants.
+            let is_treated = gpuslice_model::pod::treatment(&spec.annotations, container)?.asks();
+            if is_sidecar(spec, via, container, is_treated || !requests.is_empty()) {
+                return Ok(if spec.privileged { Self::NoGpu } else { Self::Sidecar });
+            }
+            let is_granted = is_treated && grant::is_any(spec, via, true);
+            if !is_granted && !granted_needs_a_slice(spec, via, Some(container), terms)? {
+                return Ok(Self::NoGpu);
+            }
         }
         in_pod(spec, via, container, annotated, default)
     }
 
     pub fn requests(&self) -> &[SliceRequest] {
         match self {
-            Self::NoGpu => &[],
+            Self::NoGpu | Self::Sidecar => &[],
             Self::Sandbox(requests) => requests,
             Self::Tenant(wanted) => std::slice::from_ref(wanted),
         }
@@ -95,12 +104,26 @@ fn needs_a_slice(spec: &Spec, via: Via, terms: &Terms) -> Result<bool> {
     }
     match pod::read(&spec.annotations).map(|pod| pod.container) {
         Some(None) => Ok(false),
-        Some(Some(name)) => granted_needs_a_slice(spec, via, Some(&name), terms),
+        Some(Some(name)) => {
+            Ok(is_sidecar(spec, via, &name, false) || granted_needs_a_slice(spec, via, Some(&name), terms)?)
+        }
         // Outside a pod, variables can ask for a GPU as well as limit one.
         None => Ok(Request::is_in_variables(&spec.variables)
             || foreign::claims(&spec.annotations, &spec.variables, None).contains(&Ok(true))
             || granted_needs_a_slice(spec, via, None, terms)?),
     }
+}
+
+/// Whether a container has only the cards that its image or its privilege bring, in a pod whose GPU is for another.
+/// HAMi and KAI give their variables only to the container that it is for.
+fn is_sidecar(spec: &Spec, via: Via, name: &str, is_annotated: bool) -> bool {
+    let has_all = || matches!(grant::read(spec, via, true), Ok(Grant::Unspecific | Grant::Claimed(Devices::All)));
+    (is_annotated || foreign::is_kais(&spec.annotations))
+        && via != Via::HookAlone
+        && !spec.may_open_cards
+        && !foreign::is_meant_for(&spec.annotations, &spec.variables, name)
+        && !Request::is_in_variables(&spec.variables)
+        && has_all()
 }
 
 /// Whether the container is granted a GPU that must be limited. `name` is its name in its pod.
@@ -147,14 +170,16 @@ fn in_pod(spec: &Spec, via: Via, name: &str, annotated: Option<SliceRequest>, de
     check_names(spec)?;
     let ours = only_limits(Request::from_variables(&spec.variables, &Names::new())?);
     let theirs = only_limits(foreign::from_variables(&spec.variables)?);
-    let written = foreign::from_annotations(&spec.annotations, Some(name))?.or(&theirs).or(&ours);
-    let tighter = foreign::of_each_tool(&spec.variables)?.into_iter().chain([ours]).map(only_limits).collect();
+    let kais = foreign::from_annotations(&spec.annotations, Some(name))?;
+    let tighter = foreign::limits(&spec.variables, &kais)?.into_iter().chain([ours.clone()]).map(only_limits).collect();
+    let written = kais.or(&theirs).or(&ours);
     let (request, pod, joins) = match annotated {
         Some(wanted) => (wanted.request, wanted.pod, wanted.joins),
         None => {
             let weight = written.weight.map(|weight| weight.min(default.weight.unwrap_or(DEFAULT_WEIGHT)));
             let priority = written.priority.map(|priority| priority.min(default.priority.unwrap_or(Priority::Normal)));
-            (Request { weight, priority, ..written }.or(default), None, None)
+            let treatment = gpuslice_model::pod::treatment(&spec.annotations, name)?;
+            (treatment.or(&Request { weight, priority, ..written }).or(default), None, None)
         }
     };
     Ok(Role::Tenant(Box::new(SliceRequest { request, grant, pod, joins, tighter })))

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use oci_spec::runtime::{Hooks, LinuxDevice, Mount};
+use oci_spec::runtime::{Hook, Hooks, LinuxDevice, Mount};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -35,6 +35,8 @@ pub struct Spec {
     pub user_namespace: bool,
     /// It may open any device, so the nodes that it has were not chosen for it.
     pub privileged: bool,
+    /// `CAP_SYS_ADMIN` is in its bounding set, which is what NVIDIA's toolkit calls privileged.
+    pub has_sys_admin: bool,
     /// A rule lets it open every card, as after `--device-cgroup-rule "c 195:* rwm"`.
     pub may_open_cards: bool,
 }
@@ -78,6 +80,7 @@ impl Spec {
             hooks: part(json, "/hooks")?,
             user_namespace: namespaces.iter().any(|namespace| namespace["type"] == "user"),
             privileged: rules.iter().rfind(for_all).is_some_and(|rule| rule["allow"] == true),
+            has_sys_admin: part::<Vec<&str>>(json, "/process/capabilities/bounding")?.contains(&"CAP_SYS_ADMIN"),
             may_open_cards: rules.iter().any(opens_every_card),
         })
     }
@@ -102,13 +105,16 @@ impl Spec {
         Path::new(if self.has_own_dev() { "/dev/gpuslice-driver" } else { "/.gpuslice-driver" })
     }
 
-    /// Whether NVIDIA's legacy hook is there, as after `docker run --gpus`.
-    pub fn has_toolkit_hook(&self) -> bool {
+    /// NVIDIA's legacy hook, as after `docker run --gpus`.
+    pub fn toolkit_hook(&self) -> Option<&Hook> {
         #[allow(deprecated, reason = "NVIDIA's hook is a prestart hook")]
-        let hooks = self.hooks.prestart().iter().chain(self.hooks.create_runtime()).flatten();
-        let mut names = hooks.filter_map(|hook| hook.path().file_name());
-        names.any(|name| name == "nvidia-container-runtime-hook" || name == "nvidia-container-toolkit")
+        let mut hooks = self.hooks.prestart().iter().chain(self.hooks.create_runtime()).flatten();
+        hooks.find(|hook| is_toolkit_hook(hook.path()))
     }
+}
+
+pub fn is_toolkit_hook(program: &Path) -> bool {
+    program.ends_with("nvidia-container-runtime-hook") || program.ends_with("nvidia-container-toolkit")
 }
 
 /// Whether the mount makes a new, empty tmpfs.

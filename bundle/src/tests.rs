@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::*;
 
+const TOOLKIT: Via = Via::ShimBeforeToolkit(&toolkit::ACCEPTS_ALL);
 const MEMORY: (&str, &str) = ("gpuslice.dev/memory", "4Gi");
 
 fn spec(annotations: &[(&str, &str)], variables: &[(&str, &str)]) -> Spec {
@@ -53,7 +54,7 @@ fn an_annotation_beats_a_variable_and_ours_beat_other_tools() {
 #[test]
 fn a_container_that_asks_for_nothing_needs_no_slice_whatever_its_gpus() {
     let spec = spec(&[], &[(VISIBLE_DEVICES, "MIG-1"), ("GPUSLICE_WAIT", "5s"), ("CUDA_TASK_PRIORITY", "1")]);
-    assert_eq!(requests(&spec, Via::ShimBeforeToolkit), []);
+    assert_eq!(requests(&spec, TOOLKIT), []);
 }
 
 #[test]
@@ -78,18 +79,28 @@ fn the_variable_grants_only_what_something_would_act_on() {
     let grant = |visible, via, in_pod| grant::read(&spec(&[], &[(VISIBLE_DEVICES, visible)]), via, in_pod).unwrap();
     let second = || request("devices=1").devices.unwrap();
     assert_eq!(grant("all", Via::Shim, false), Grant::Nothing);
-    assert_eq!(grant("all", Via::ShimBeforeToolkit, false), Grant::Unspecific);
+    assert_eq!(grant("all", TOOLKIT, false), Grant::Unspecific);
     assert_eq!(grant("nvidia.com/gpu=1", Via::Shim, false), Grant::Given(second()));
     assert_eq!(grant("1", Via::HookAlone, false), Grant::Nothing);
     assert_eq!(grant("1", Via::Shim, true), Grant::Nothing);
-    assert_eq!(grant("1", Via::ShimBeforeToolkit, true), Grant::Claimed(second()));
+    assert_eq!(grant("1", TOOLKIT, true), Grant::Claimed(second()));
+}
+
+#[test]
+fn a_list_of_devices_is_read_as_the_toolkit_reads_it() {
+    let grant = |visible| grant::read(&spec(&[], &[(VISIBLE_DEVICES, visible)]), TOOLKIT, false).unwrap();
+    for visible in [" 1,", "1,1", "example.com/fpga=0,k8s.device-plugin.nvidia.com/gpu=1"] {
+        assert_eq!(grant(visible), Grant::Given(request("devices=1").devices.unwrap()), "{visible}");
+    }
+    assert_eq!(["0,void", "none,0", "nvidia.com/imex-channel=0"].map(grant), [const { Grant::Nothing }; 3]);
+    assert_eq!(grant("0,all"), Grant::Unspecific);
 }
 
 #[test]
 fn a_pods_volume_named_like_a_gpu_grants_none() {
     let mounts = json!({"mounts": [
         {"destination": "/dev/nvidia0", "source": "/volumes/a"},
-        {"destination": format!("{GRANT_MOUNTS}/0"), "source": "/volumes/b"},
+        {"destination": format!("{}/0", toolkit::GRANT_MOUNTS), "source": "/volumes/b"},
     ], "linux": {"devices": [{"path": "/dev/nvidia1", "type": "b", "major": 8, "minor": 0}]}});
     assert_eq!(grant::read(&Spec::from_json(&mounts).unwrap(), Via::Shim, true), Ok(Grant::Nothing));
 }
@@ -121,7 +132,7 @@ fn a_pods_variables_raise_nothing_and_choose_no_card() {
     ];
     let spec = in_pod(spec(&[], &variables), "app");
     assert_eq!(requests(&spec, Via::Shim), []);
-    assert_eq!(requests(&spec, Via::ShimBeforeToolkit), [request("memory=2Gi weight=100 priority=normal")]);
+    assert_eq!(requests(&spec, TOOLKIT), [request("memory=2Gi weight=100 priority=normal")]);
 }
 
 #[test]

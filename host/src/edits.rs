@@ -91,13 +91,9 @@ pub fn edits(gpus: Option<&Gpus>, hook: &HookSetup) -> Edits {
     // Even where NVIDIA's hook makes the nodes: a rule that is not in the spec is lost at `systemctl daemon-reload`.
     edits.nodes.clone_from(&gpus.nodes);
 
-    // The toolkit must add these cards and no other, or where the driver comes another way, nothing.
-    if matches!(gpus.driver, Driver::ByToolkit) {
-        let uuids: Vec<String> = gpus.cards.iter().map(|card| card.uuid.to_string()).collect();
-        edits.variables.push((VISIBLE_DEVICES, uuids.join(",")));
-    } else if gpus.variables.contains_key(VISIBLE_DEVICES) {
-        edits.variables.push((VISIBLE_DEVICES, "void".into()));
-    }
+    // Some programs read their cards from this. The shim leaves it out where NVIDIA's toolkit would act on it.
+    let uuids: Vec<String> = gpus.cards.iter().map(|card| card.uuid.to_string()).collect();
+    edits.variables.push((VISIBLE_DEVICES, uuids.join(",")));
 
     let Driver::Missing { folder, libraries, programs } = &gpus.driver else { return edits };
     let (lib, bin) = (folder.join("lib"), folder.join("bin"));
@@ -172,12 +168,12 @@ mod tests {
     }
 
     #[test]
-    fn the_toolkit_adds_the_slices_cards_or_nothing() {
+    fn the_variable_names_the_slices_cards_whatever_it_said() {
         let cards = testing::inventory(&[16, 24]).cards;
-        let (all, uuids) = ([(VISIBLE_DEVICES, "all")], format!("{},{}", cards[0].uuid, cards[1].uuid));
-        assert_eq!(of(Driver::ByToolkit, &all).variables, [(VISIBLE_DEVICES, uuids)]);
-        assert_eq!(of(Driver::Present, &all).variables, [(VISIBLE_DEVICES, "void".into())]);
-        assert_eq!(of(Driver::Present, &[]).variables, []);
+        let (all, uuids) =
+            ([(VISIBLE_DEVICES, "all")], [(VISIBLE_DEVICES, format!("{},{}", cards[0].uuid, cards[1].uuid))]);
+        assert_eq!(of(Driver::Present, &all).variables, uuids);
+        assert_eq!(of(Driver::Present, &[]).variables, uuids);
         assert_eq!(of(Driver::ByToolkit, &all).mounts, []);
     }
 
@@ -199,7 +195,7 @@ mod tests {
 
         let (usual, ours) = (with(ProgramFolder::UsrBin), with(ProgramFolder::Ours));
         assert_eq!(usual.mounts, ours.mounts);
-        assert_eq!(usual.variables, []);
+        assert_eq!(usual.variables[1..], []);
         assert_eq!(ours.mounts, [library(), mount("/host/nvidia-smi", "/d/bin/nvidia-smi")]);
         let paths = [("PATH", "/d/bin:/bin"), ("LD_LIBRARY_PATH", "/x:/d/lib"), ("LIBRARY_PATH", "/d/lib")];
         assert!(ours.variables.ends_with(&paths.map(|(name, value)| (name, value.into()))));

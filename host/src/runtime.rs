@@ -36,7 +36,10 @@ pub fn next(configured: Option<&Path>) -> Result<PathBuf> {
 
 /// Whether the runtime is NVIDIA's, which adds GPUs and the driver's files by itself.
 pub fn is_toolkit(runtime: &Path) -> bool {
-    runtime.file_name().is_some_and(|name| name.to_string_lossy().starts_with("nvidia-container-runtime"))
+    let is_named = |path: &Path| {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("nvidia-container-runtime"))
+    };
+    is_named(runtime) || runtime.canonicalize().is_ok_and(|real| is_named(&real))
 }
 
 /// One of our executables, which are installed in one folder.

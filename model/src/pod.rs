@@ -34,9 +34,14 @@ impl Pod {
 /// other containers share.
 pub fn requests(annotations: &Names, default: &Request) -> Result<BTreeMap<Option<String>, Request>> {
     let (common, named) = Request::from_annotations(annotations)?;
-    // Beside containers' own slices, a pod's `priority` or `wait` is only their default.
-    let has_shared = if named.is_empty() { common.asks() } else { common.claims_a_gpu() };
-    let shared = has_shared.then(|| (None, Request::default()));
     let own = named.into_iter().map(|(name, request)| (Some(name), request));
-    Ok(shared.into_iter().chain(own).map(|(name, request)| (name, request.or(&common).or(default))).collect())
+    let all = [(None, Request::default())].into_iter().chain(own).map(|(name, request)| (name, request.or(&common)));
+    Ok(all.filter(|(_, request)| request.claims_a_gpu()).map(|(name, request)| (name, request.or(default))).collect())
+}
+
+/// What a pod's annotations say of a container that they give no slice, such as its `priority`. That holds for a GPU
+/// that it is granted another way.
+pub fn treatment(annotations: &Names, container: &str) -> Result<Request> {
+    let (common, mut named) = Request::from_annotations(annotations)?;
+    Ok(named.remove(container).unwrap_or_default().or(&common))
 }

@@ -5,14 +5,16 @@ use std::ffi::OsString;
 
 use gpuslice_bundle::{Role, Spec, Via};
 use gpuslice_host::config::Config;
-use gpuslice_host::edits::{HookSetup, edits};
+use gpuslice_host::edits::{Driver, HookSetup, edits};
 use gpuslice_host::store::Store;
 use gpuslice_host::{admission, clock, process, runtime};
 use gpuslice_model::Error;
+use gpuslice_model::application::VISIBLE_DEVICES;
 use gpuslice_model::slice::Container;
 
 use crate::draft::{self, Draft};
 use crate::next::{Runtimes, exec};
+use crate::toolkit::NextToolkit;
 use crate::{gpus, seccomp, writer};
 
 pub enum Failure {
@@ -37,7 +39,6 @@ pub fn create(
 ) -> Result<Infallible, Failure> {
     let (store, terms) = (Store::new(&config.state_dir), config.terms());
     let next = runtimes.for_create().map_err(Failure::NoRuntime)?;
-    let via = if runtime::is_toolkit(&next) { Via::ShimBeforeToolkit } else { Via::Shim };
     let hand_over = || {
         runtimes.note(&next);
         Err(Failure::NoRuntime(exec(&next, arguments)))
@@ -47,15 +48,22 @@ pub fn create(
     let mut json = gpuslice_bundle::read(&container.bundle)?;
     let was_edited = draft::undo(&mut json);
     let spec = Spec::from_json(&json)?;
+    let toolkit = NextToolkit::find(&next, &spec, arguments);
+    let via = toolkit.as_ref().map_or(Via::Shim, NextToolkit::via);
     let role = Role::read(&spec, via, &terms, || store.slices());
-    if role == Ok(Role::NoGpu) {
-        if was_edited {
-            draft::write(&container.bundle, &json)?;
+    if let Ok(role @ (Role::NoGpu | Role::Sidecar)) = &role {
+        let mut draft = Draft::new(json);
+        let kept_out = toolkit.as_ref().filter(|_| *role == Role::Sidecar);
+        if let Some(toolkit) = kept_out {
+            toolkit.limit_to(&[], &mut draft, &spec)?;
+        }
+        if was_edited || kept_out.is_some() {
+            draft::write(&container.bundle, &draft.without_note())?;
         }
         return hand_over();
     }
     // A faulty config stops only a container that wants a GPU, and may be why its request cannot be read.
-    let role = runtimes.fault.clone().map_or(role, Err)?;
+    let role = runtimes.fault.clone().or_else(|| toolkit.as_ref()?.fault.clone()).map_or(role, Err)?;
     let hook = runtime::sibling(runtime::HOOK)?;
 
     // Reserve. The runtime that replaces this process keeps its PID, and so holds the reservation until the hook runs.
@@ -64,18 +72,27 @@ pub fn create(
     let _unless_replaced = Release { store, container };
 
     // Work out what the container needs.
+    let by_toolkit = toolkit.as_ref().is_some_and(|toolkit| toolkit.must_add_driver(&spec));
     let gpus = match (&role, &reservation.slices[..]) {
-        (Role::Tenant(_), [slice]) => Some(gpus::describe(&spec, container, via, slice, &reservation.inventory)?),
+        (Role::Tenant(_), [slice]) => {
+            Some(gpus::describe(&spec, container, by_toolkit, slice, &reservation.inventory)?)
+        }
         _ => None,
     };
     let (config_file, runtime_root) = (config.file.as_deref(), container.root.as_deref());
-    let edits = edits(gpus.as_ref(), &HookSetup { program: &hook, config_file, runtime_root });
+    let mut edits = edits(gpus.as_ref(), &HookSetup { program: &hook, config_file, runtime_root });
 
     // Take away every other way to a GPU, and write the edits.
     let mut draft = Draft::new(json);
     if let Some(gpus) = &gpus {
         seccomp::deny_unmarked(&mut draft, &spec)?;
-        gpus::confine(&mut draft, &spec, gpus)?;
+        gpus::confine(&mut draft, &spec, gpus, &reservation.inventory.location)?;
+        let left_to_it = if matches!(gpus.driver, Driver::ByToolkit) { &gpus.cards[..] } else { &[] };
+        if let Some(toolkit) = &toolkit
+            && toolkit.limit_to(left_to_it, &mut draft, &spec)?
+        {
+            edits.variables.retain(|(name, _)| *name != VISIBLE_DEVICES);
+        }
     }
     draft::write(&container.bundle, &writer::apply(draft, &spec, &edits)?)?;
     hand_over()

@@ -19,13 +19,14 @@ const LONGEST_NOTE: usize = 120 << 10;
 pub const CREATE_HOOKS: &str = "/hooks/createRuntime";
 const VARIABLES: &str = "/process/env";
 
-/// Each names by its JSON pointer the array, or for `Set` the value, that it changed.
+/// Each names by its JSON pointer the array, or for `Set` and `Unset` the value, that it changed.
 #[derive(Serialize, Deserialize)]
 enum Step {
     Added(String, Value),
     Removed(String, usize, Value),
     /// With what was there, if anything, and what came.
     Set(String, Vec<Value>, Value),
+    Unset(String, Value),
 }
 
 pub struct Draft {
@@ -48,6 +49,13 @@ impl Draft {
         *place(&mut self.json, pointer)? = value.clone();
         self.steps.push(Step::Set(pointer.into(), old.into_iter().collect(), value));
         Ok(())
+    }
+
+    pub fn unset(&mut self, pointer: &str) {
+        let Some((parent, key)) = pointer.rsplit_once('/') else { return };
+        let old =
+            self.json.pointer_mut(parent).and_then(|parent| parent.as_object_mut()?.shift_remove(&unescaped(key)));
+        self.steps.extend(old.map(|old| Step::Unset(pointer.into(), old)));
     }
 
     pub fn add(&mut self, pointer: &str, entry: impl Serialize) -> Result<()> {
@@ -85,6 +93,11 @@ impl Draft {
         let start = format!("{name}=");
         self.remove(VARIABLES, |entry| entry.as_str().is_some_and(|entry| entry.starts_with(&start)));
         self.add(VARIABLES, start + value)
+    }
+
+    /// For a container that gets no hook, and so has no place for a note: its edits stay.
+    pub fn without_note(self) -> Value {
+        self.json
     }
 
     /// Adds the hook for `createRuntime`, with the note of all the edits before it.
@@ -126,7 +139,7 @@ impl Step {
         match self {
             Self::Added(pointer, entry) => {
                 let entries = json.pointer_mut(&pointer)?.as_array_mut()?;
-                entries.remove(entries.iter().rposition(|other| *other == entry)?);
+                entries.remove(entries.iter().rposition(|other| is_same(other, &entry))?);
             }
             // A profile that has been taken away gets none of its rules back.
             Self::Removed(pointer, ..) if json.pointer(pointer.rsplit_once('/')?.0).is_none_or(Value::is_null) => {}
@@ -134,10 +147,14 @@ impl Step {
                 let entries = array(json, &pointer).ok()?;
                 entries.insert(index.min(entries.len()), entry);
             }
+            Self::Unset(pointer, old) => *place(json, &pointer).ok().filter(|value| value.is_null())? = old,
             Self::Set(pointer, mut old, new) => {
                 let (parent, key) = pointer.rsplit_once('/')?;
-                let parent =
-                    json.pointer_mut(parent)?.as_object_mut().filter(|parent| parent.get(key) == Some(&new))?;
+                let key = &unescaped(key);
+                let parent = json
+                    .pointer_mut(parent)?
+                    .as_object_mut()
+                    .filter(|parent| parent.get(key).is_some_and(|now| is_same(now, &new)))?;
                 match old.pop() {
                     Some(old) => parent.insert(key.into(), old),
                     None => parent.shift_remove(key),
@@ -145,6 +162,22 @@ impl Step {
             }
         }
         Some(())
+    }
+}
+
+/// Whether two values differ only in empty fields. NVIDIA's runtime writes the file again, and leaves those out.
+fn is_same(a: &Value, b: &Value) -> bool {
+    let is_empty = |value: &Value| match value {
+        Value::Array(entries) => entries.is_empty(),
+        value => value.is_null() || *value == 0 || *value == false || *value == "",
+    };
+    match (a, b) {
+        (Value::Object(a), Value::Object(b)) => a.iter().chain(b).all(|(key, value)| match (a.get(key), b.get(key)) {
+            (Some(a), Some(b)) => is_same(a, b),
+            _ => is_empty(value),
+        }),
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b)),
+        _ => a == b,
     }
 }
 
@@ -166,6 +199,11 @@ pub fn write(bundle: &Path, json: &Value) -> Result<()> {
     write().inspect_err(|_| drop(fs::remove_file(&draft))).context(|| format!("cannot write {}", path.display()))
 }
 
+/// A key of a JSON pointer as the object has it.
+fn unescaped(key: &str) -> String {
+    key.replace("~1", "/").replace("~0", "~")
+}
+
 /// The array at `pointer`, made if it is missing or null.
 fn array<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Vec<Value>> {
     let value = place(json, pointer)?;
@@ -178,7 +216,7 @@ fn array<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Vec<Value>> {
 /// The value at `pointer`, made as null with the objects above it if it is missing.
 fn place<'a>(json: &'a mut Value, pointer: &str) -> Result<&'a mut Value> {
     pointer.split('/').skip(1).try_fold(json, |value, key| match value {
-        Value::Null | Value::Object(_) => Ok(&mut value[key]),
+        Value::Null | Value::Object(_) => Ok(&mut value[unescaped(key)]),
         _ => Err(Error::refused(format!("{pointer} in {CONFIG_FILE} is not inside an object"))),
     })
 }

@@ -2,23 +2,25 @@
 
 use std::path::Path;
 
-use gpuslice_bundle::{GRANT_MOUNTS, Spec, Via, card_minor, foreign};
+use gpuslice_bundle::{Spec, card_minor, foreign};
 use gpuslice_host::driver::nodes;
 use gpuslice_host::edits::{Driver, Gpus, ProgramFolder, USR_BIN};
 use gpuslice_model::Result;
-use gpuslice_model::cards::{DriverFile, Inventory};
+use gpuslice_model::cards::{DriverFile, Inventory, Location};
 use gpuslice_model::slice::{Container, Slice};
+use nix::sys::stat::makedev;
 use nix::sys::statvfs::{FsFlags, statvfs};
-use oci_spec::runtime::Mount;
+use oci_spec::runtime::{LinuxDeviceType, Mount};
 
 use crate::draft::Draft;
-use crate::writer::{DEVICES, MOUNTS, RULES, bind, path_at};
+use crate::writer::{DEVICES, MOUNTS, RULES, path_at};
+use crate::{drm, toolkit};
 
 /// Finds all that a tenant's edits depend on.
 pub fn describe<'a>(
     spec: &'a Spec,
     container: &Container,
-    via: Via,
+    by_toolkit: bool,
     slice: &Slice,
     inventory: &'a Inventory,
 ) -> Result<Gpus<'a>> {
@@ -30,7 +32,7 @@ pub fn describe<'a>(
     };
     let driver = if spec.mounts.iter().any(mounts_driver) {
         Driver::Present
-    } else if via == Via::ShimBeforeToolkit || spec.has_toolkit_hook() {
+    } else if by_toolkit {
         Driver::ByToolkit
     } else {
         let root = container.bundle.join(&spec.root);
@@ -58,26 +60,22 @@ fn folder_for(program: &DriverFile, spec: &Spec, root: &Path) -> ProgramFolder {
 }
 
 /// Takes from the bundle every card but the slice's, and any other limiter.
-pub fn confine(draft: &mut Draft, spec: &Spec, gpus: &Gpus) -> Result<()> {
-    let is_other =
-        |path: &Path| card_minor(path).is_some_and(|minor| gpus.cards.iter().all(|card| card.minor != minor));
-    for device in spec.devices.iter().filter(|device| is_other(device.path())) {
-        draft.remove(RULES, |rule| {
-            rule["allow"] == true && rule["major"] == device.major() && rule["minor"] == device.minor()
-        });
-    }
-    draft.remove(DEVICES, |device| is_other(path_at(device, "path")));
-    draft.remove(MOUNTS, |mount| is_other(path_at(mount, "destination")));
-
-    // The toolkit prefers these mounts to its variable, so they must name the same cards.
-    draft.remove(MOUNTS, |mount| path_at(mount, "destination").starts_with(GRANT_MOUNTS));
-    let had_any = spec.mounts.iter().any(|mount| mount.destination().starts_with(GRANT_MOUNTS));
-    if had_any && matches!(gpus.driver, Driver::ByToolkit) {
-        for card in &gpus.cards {
-            let name = Path::new(GRANT_MOUNTS).join(card.uuid.to_string());
-            draft.add(MOUNTS, bind("/dev/null".as_ref(), &name, &["bind", "ro"]))?;
+pub fn confine(draft: &mut Draft, spec: &Spec, gpus: &Gpus, location: &Location) -> Result<()> {
+    let is_others = |minor| gpus.cards.iter().all(|card| card.minor != minor);
+    let has_drm = spec.devices.iter().any(|device| device.path().starts_with("/dev/dri"));
+    let drm = if has_drm { drm::nodes(location) } else { Vec::new() };
+    for device in spec.devices.iter().filter(|device| device.typ() != LinuxDeviceType::B) {
+        let number = makedev(device.major().cast_unsigned(), device.minor().cast_unsigned());
+        let card = card_minor(device.path()).or_else(|| Some(drm.iter().find(|(node, _)| *node == number)?.1));
+        if card.is_some_and(is_others) {
+            draft.remove(RULES, |rule| {
+                rule["allow"] == true && rule["major"] == device.major() && rule["minor"] == device.minor()
+            });
+            draft.remove(DEVICES, |entry| path_at(entry, "path") == device.path());
         }
     }
+    draft.remove(MOUNTS, |mount| card_minor(path_at(mount, "destination")).is_some_and(is_others));
+    toolkit::remove_gpu_mounts(draft);
 
     if let Some(others) = foreign::preload_without_hami(&spec.variables) {
         draft.set_variable("LD_PRELOAD", &others)?;

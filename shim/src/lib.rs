@@ -20,10 +20,12 @@
 pub mod command_line;
 mod create;
 mod draft;
+mod drm;
 mod gpus;
 mod next;
 mod pause;
 mod seccomp;
+mod toolkit;
 mod writer;
 
 use std::ffi::OsString;

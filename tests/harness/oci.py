@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -69,12 +68,6 @@ def script(path: Path, text: str) -> Path:
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
-
-
-def chain_to_toolkit(machine: Machine) -> None:
-    """Makes the next runtime one with the name of NVIDIA's. It notes that it ran, and adds nothing."""
-    text = f'touch "$0.ran"; exec {shutil.which("runc")} "$@"'
-    machine.configure(runtime=script(machine.folder / "nvidia-container-runtime", text))
 
 
 def create(machine: Machine, bundle: Bundle) -> subprocess.CompletedProcess[str]:

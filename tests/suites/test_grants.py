@@ -1,4 +1,4 @@
-"""GPUs that the engine or NVIDIA's toolkit granted are limited, through the shim or by the hook alone."""
+"""GPUs that the engine granted are limited, through the shim or by the hook alone."""
 
 import pytest
 
@@ -7,50 +7,12 @@ from harness import GiB, oci
 simulated = pytest.mark.simulated("it needs two cards, and a driver folder of its own")
 
 
-def driver_mounts(spec):
-    return [mount["destination"] for mount in spec["mounts"] if "libcuda.so.1" in mount["destination"]]
-
-
-def variable(spec, name):
-    (value,) = (entry.partition("=")[2] for entry in spec["process"]["env"] if entry.startswith(f"{name}="))
-    return value
-
-
 @simulated
 def test_a_cuda_image_with_all_baked_in_gets_one_card(machine):
     bundle = machine.bundle(memory="2Gi")
     oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES="all")
 
     assert len(bundle.start().do("devices")["devices"]) == 1
-
-
-@simulated
-@pytest.mark.parametrize(("visible", "cards"), [("1", [1]), ("all", [0, 1])])
-def test_beside_nvidias_hook_its_cards_are_limited_and_the_driver_is_left_to_it(machine, visible, cards):
-    bundle = machine.bundle(memory="2Gi")
-    hook = {"path": str(oci.script(machine.folder / "nvidia-container-runtime-hook", "exit 0"))}
-    bundle.spec["hooks"] = {"prestart": [hook]}
-    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES=visible)
-    bundle.start()
-
-    spec = oci.edited(bundle)
-    assert oci.limits(machine) == [dict.fromkeys(cards, 2 * GiB)]
-    assert (spec["hooks"]["prestart"], driver_mounts(spec)) == ([hook], [])
-    assert {oci.card_node(machine, index) for index in cards} <= {device["path"] for device in spec["linux"]["devices"]}
-
-
-@simulated
-@pytest.mark.parametrize(("visible", "card"), [("1", 1), ("nvidia.com/gpu=1", 1), ("all", 0)])
-def test_nvidias_runtime_comes_next_and_is_told_only_the_slices_card(machine, visible, card):
-    oci.chain_to_toolkit(machine)
-    bundle = machine.bundle(memory="2Gi")
-    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES=visible)
-    bundle.start()
-
-    spec = oci.edited(bundle)
-    assert (machine.folder / "nvidia-container-runtime.ran").exists()
-    assert oci.limits(machine) == [{card: 2 * GiB}]
-    assert (variable(spec, "NVIDIA_VISIBLE_DEVICES"), driver_mounts(spec)) == (machine.cards[card].uuid, [])
 
 
 @simulated
@@ -72,21 +34,6 @@ def test_a_granted_card_that_the_request_leaves_out_is_taken_away(machine):
     oci.grant_nodes(machine, bundle, 0, 1)
 
     assert [device["uuid"] for device in bundle.start().do("devices")["devices"]] == [machine.cards[1].uuid]
-
-
-@simulated
-def test_the_card_that_the_device_plugin_names_by_a_mount_is_limited(machine):
-    oci.chain_to_toolkit(machine)
-    bundle = machine.bundle(memory="2Gi")
-    named = f"/var/run/nvidia-container-devices/{machine.cards[1].uuid}"
-    oci.bind(bundle, "/dev/null", named)
-    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES="/var/run/nvidia-container-devices")
-    bundle.start()
-
-    assert oci.limits(machine) == [{1: 2 * GiB}]
-    assert [mount["destination"] for mount in oci.edited(bundle)["mounts"] if "nvidia" in mount["destination"]] == [
-        named
-    ]
 
 
 @simulated

@@ -2,41 +2,10 @@
 
 import pytest
 
-from harness import GiB, MiB, oci
-from harness.common import unique_name
+from harness import GiB, MiB, oci, toolkit
+from harness.pods import CONTAINERD, CRI_O, Pod, reserved, seen
 
 simulated = pytest.mark.simulated("it needs two cards of known sizes")
-
-CONTAINERD = [f"io.kubernetes.cri.{key}" for key in ("container-type", "sandbox-id", "sandbox-namespace")]
-CONTAINERD += ["io.kubernetes.cri.sandbox-name", "io.kubernetes.cri.container-name"]
-CRI_O = ["io.kubernetes.cri-o.ContainerType", "io.kubernetes.cri-o.SandboxID", "io.kubernetes.pod.namespace"]
-CRI_O += ["io.kubernetes.pod.name", "io.kubernetes.container.name"]
-
-
-class Pod:
-    def __init__(self, machine, request, dialect=CONTAINERD):
-        self.machine, self.request, self.dialect, self.id = machine, request, dialect, unique_name()
-
-    def _bundle(self, name, kind, container):
-        bundle = self.machine.bundle(name, **self.request)
-        bundle.spec["annotations"] |= dict(zip(self.dialect, [kind, self.id, "team", "train", container], strict=True))
-        return bundle
-
-    def sandbox(self):
-        return self._bundle(self.id, "sandbox", "POD")
-
-    def container(self, name, **variables):
-        bundle = self._bundle("", "container", name)
-        oci.set_variables(bundle, **variables)
-        return bundle
-
-
-def seen(workload):
-    return [device["total"] for device in workload.do("devices")["devices"]]
-
-
-def reserved(machine):
-    return sum(card["memory_reserved_bytes"] for card in machine.json("gpus"))
 
 
 @pytest.mark.parametrize("dialect", [CONTAINERD, CRI_O], ids=["containerd", "cri-o"])
@@ -185,7 +154,7 @@ def test_a_privileged_container_gets_only_its_pods_card(machine):
 
 @simulated
 def test_nvidias_runtime_cannot_be_told_to_add_a_card_to_the_pods_slice(machine):
-    oci.chain_to_toolkit(machine)
+    toolkit.install(machine)
     pod = Pod(machine, {"memory": "2Gi"})
     pod.sandbox().start()
 

@@ -181,8 +181,18 @@ impl<'a> Placement<'a> {
 
     /// What the request means on one card at one position in the slice, unless that card can never give it.
     pub fn part(&self, request: &Request, position: usize, card: &Card) -> Result<GpuSlice> {
+        self.part_within(request, position, card, self.terms.placement.usable(card))
+    }
+
+    /// `room` is what is left for a request that gives way.
+    fn part_within(&self, request: &Request, position: usize, card: &Card, room: Bytes) -> Result<GpuSlice> {
         let (rules, index) = (&self.terms.placement, card.nvml_index);
+        // A scheduler that counts NVML's total also hands out what the driver keeps. The last to come goes without it.
+        let gives_way = |size: Bytes| {
+            request.memory_is_of_total && room >= rules.min_memory && size - room <= card.total_memory - card.memory
+        };
         let memory = request.memory_at(position).and_then(|memory| memory.on(card.memory));
+        let memory = memory.map(|size| if gives_way(size) { size.min(room) } else { size });
         let most = self.terms.max_request.memory_at(0).and_then(|most| most.on(card.memory));
         let usable = rules.usable(card);
         let asked = |memory: Bytes| match &request.memory_as_written {
@@ -278,7 +288,14 @@ impl<'a> Placement<'a> {
             let mut fits = Vec::new();
             for card in cards {
                 let capacity = self.capacity(card.uuid)?;
-                match self.part(request, position, card) {
+                // With a choice of cards, one that has room for all of it may be found.
+                let is_bound = now && choice.ordered;
+                let room = if is_bound {
+                    capacity.usable.min(capacity.reservable - capacity.reserved)
+                } else {
+                    capacity.usable
+                };
+                match self.part_within(request, position, card, room) {
                     Ok(part) if !now || self.admits(capacity, &part) => fits.push((capacity, part)),
                     Ok(_) => {}
                     Err(error) => fault = fault.or(Some(error)),

@@ -22,6 +22,8 @@ pub struct Request {
     pub memory: Option<PerGpu<Memory>>,
     /// The text that `memory` was read from, for a refusal that only the cards can bring.
     pub memory_as_written: Option<String>,
+    /// Another scheduler has fitted `memory` to NVML's total, of which the driver keeps a part.
+    pub memory_is_of_total: bool,
     /// The part of `memory` that is guaranteed.
     pub reserve: Option<PerGpu<Memory>>,
     /// The `reserve` was not written for this `memory`, so it gives way to a smaller one, and to none.
@@ -119,6 +121,7 @@ impl Request {
         Self {
             cap_only_when_shared: if self.compute.is_some() { &self } else { weaker }.cap_only_when_shared,
             memory_as_written: if self.memory.is_some() { &self } else { weaker }.memory_as_written.clone(),
+            memory_is_of_total: if self.memory.is_some() { &self } else { weaker }.memory_is_of_total,
             reserve_is_default: match self.reserve {
                 Some(_) => self.reserve_is_default,
                 None => weaker.reserve.is_some() && (weaker.reserve_is_default || self.memory.is_some()),
