@@ -7,7 +7,7 @@ image:
 imagePullSecrets: []
 
 engine:
-  # containerd, k3s or cri-o
+  # containerd, k3s, rke2 or cri-o
   name: containerd
   # The engine's config file on the node, when it is not in its usual place.
   config: ""

@@ -163,6 +163,19 @@ def test_a_pod_that_would_take_other_than_is_counted_is_refused(visitor, templat
     assert words in refusal(visitor, template)
 
 
+def test_another_schedulers_pod_may_have_a_priority_and_no_memory_of_ours(visitor):
+    hamis = container(resources={"limits": {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 3000}})
+    kais = pod({"priority.main": "low"})
+    kais["metadata"]["annotations"]["gpu-fraction"] = "0.5"
+    for template in (pod({"priority": "low"}, hamis), kais):
+        admitted = visitor.admitted(template)
+        assert (limits(admitted), admitted["spec"]["runtimeClassName"]) == ([None], "gpuslice")
+
+    assert "allow.highPriority" in refusal(visitor, pod({"priority": "high"}, hamis))
+    assert "needs a memory limit" in refusal(visitor, pod({"compute": 25}, hamis))
+    assert "needs a memory limit" in refusal(visitor, pod({"priority": "low"}))
+
+
 def test_another_runtime_class_is_refused_and_not_overwritten(visitor):
     visitor.api.post("/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "other"}, "handler": "runc"})
     assert "write runtimeClassName: gpuslice" in refusal(visitor, pod({"memory": "1Gi"}, runtimeClassName="other"))
@@ -215,3 +228,5 @@ def test_with_no_mutating_policies_the_refusal_says_what_to_write(visitor, chart
     eventually(lambda: expected in refusal(visitor, pod({"memory": "1.5g"})), "nothing is filled in")
     assert "add the annotation gpuslice.dev/memory: 4Gi" in refusal(visitor, pod({}, container(limit="4Gi")))
     assert visitor.admitted(pod({"memory": "1.5g"}, container(limit="1536Mi"), runtimeClassName="gpuslice"))
+    hamis = container(resources={"limits": {"nvidia.com/gpu": 1}})
+    assert visitor.admitted(pod({"priority": "low"}, hamis, runtimeClassName="gpuslice"))

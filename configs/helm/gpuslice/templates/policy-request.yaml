@@ -44,12 +44,19 @@ spec:
         variables.containers.filter(c, {{ $hasLimit }} && {{ $limit }} % 1048576 != 0)
     - name: withoutMemory
       expression: variables.slices.filter(s, s.memory == '')
+    # Another scheduler places the pod and counts its memory. Our annotations only say how to treat it.
+    - name: isAnotherTools
+      expression: >-
+        variables.holders.size() == 0 && variables.keys.all(k, k.matches('/(priority|weight|reserve|wait)([.]|$)')) &&
+        (variables.annotations.exists(k, k.matches('^(gpu-fraction$|gpu-memory$|nvidia[.]com/container[.].+[.]gpu-memory[.])')) ||
+        variables.containers.exists(c, c.?resources.?limits.orValue({}).exists(k,
+        k.matches('^(nvidia[.]com/gpu|volcano[.]sh/vgpu-|koordinator[.]sh/gpu|aliyun[.]com/gpu-mem)'))))
     - name: toAdd
       expression: >-
-        (variables.hasMemory || variables.isFilledLater ? [] :
+        (variables.hasMemory || variables.isAnotherTools || variables.isFilledLater ? [] :
         ['the annotation gpuslice.dev/memory: ' +
         {{ include "gpuslice.cel.spelt" (printf "variables.limitMiB / %s" (include "gpuslice.cel.gpus" "variables.slices[0]")) }}]) +
-        (variables.holders.size() > 0 || variables.isFilledLater ? [] :
+        (variables.holders.size() > 0 || variables.isAnotherTools || variables.isFilledLater ? [] :
         ['resources: {limits: {gpuslice.dev/memory: ' + {{ $annotated }} + '}} to the container ' + string(variables.containers[0].name)]) +
         (has(variables.pod.spec.runtimeClassName) || variables.isFilledLater ? [] : ["runtimeClassName: gpuslice to the pod's spec"])
   # The first that fails is the one that the user sees, and each relies on those above it.
@@ -107,7 +114,7 @@ spec:
     {{- end }}
     - expression: variables.slices.all(s, s.count != '' || s.devices.trim().lowerAscii() != 'all')
       message: "gpuslice.dev/devices=all: the scheduler cannot tell how many GPUs that is; list them, or write gpuslice.dev/count"
-    - expression: variables.withoutMemory.size() == 0 || (!variables.hasMemory && variables.holders.size() > 0)
+    - expression: variables.withoutMemory.size() == 0 || variables.isAnotherTools || (!variables.hasMemory && variables.holders.size() > 0)
       messageExpression: >-
         'a slice needs a memory limit, which is what the scheduler places; add an annotation such as gpuslice.dev/memory' +
         variables.withoutMemory[0].scope + ': 4Gi'
@@ -134,7 +141,7 @@ spec:
     - expression: variables.pod.spec.?runtimeClassName.orValue('gpuslice') == 'gpuslice'
       messageExpression: >-
         'runtimeClassName: ' + string(variables.pod.spec.runtimeClassName) + ' would not limit the pod; write runtimeClassName: gpuslice'
-    - expression: "!variables.containers.exists(c, c.?resources.?limits[?'nvidia.com/gpu'].orValue('0') != '0')"
+    - expression: "variables.isAnotherTools || !variables.containers.exists(c, c.?resources.?limits[?'nvidia.com/gpu'].orValue('0') != '0')"
       message: nvidia.com/gpu asks for whole cards, which gpuslice does not count; ask for those or for a slice, and not both
 ---
 {{ include "gpuslice.deny" (list . "gpuslice-request") }}
