@@ -2,7 +2,7 @@
 
 use gpuslice_region::LogLevel;
 use gpuslice_region::ledger::Charge;
-use gpuslice_region::swap::Shortage;
+use gpuslice_region::swap::{Amounts, Shortage};
 
 use super::borrowing::Ask;
 use super::lent::{Need, Stop};
@@ -19,6 +19,8 @@ const DRIVER_PATIENCE_NS: u64 = 2_000_000_000;
 pub struct Waiter<'a> {
     account: &'a Account,
     ask: Option<Ask>,
+    /// What the process had when it last asked.
+    own: Amounts,
     ticket: u64,
     driver_refuses_since: Option<u64>,
 }
@@ -26,7 +28,7 @@ pub struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     /// Repeats `attempt`, which takes and drops its own locks, until it no longer waits.
     pub fn repeat<T>(account: &'a Account, mut attempt: impl FnMut() -> Result<T, Stop>) -> Result<T, Refused> {
-        let mut waiter = Self { account, ask: None, ticket: 0, driver_refuses_since: None };
+        let mut waiter = Self { account, ask: None, own: Amounts::default(), ticket: 0, driver_refuses_since: None };
         loop {
             match attempt() {
                 Ok(done) => return Ok(done),
@@ -40,13 +42,9 @@ impl<'a> Waiter<'a> {
         let borrowing = self.account.borrowing()?;
         // A call that is swapped out as it waits still wants what it asked for.
         let ask = need.ask.or(self.ask).unwrap_or_default();
-        if self.ask != Some(ask) {
-            self.ticket = borrowing.replace_ask(self.ask.replace(ask), Some(ask));
-            if need.ask.is_none() {
-                borrowing.futex().wake_all();
-            }
-        }
-        if let Some((shortage, _)) = need.refusal.filter(|&(_, answered)| answered >= self.ticket) {
+        if let Some((shortage, _)) =
+            need.refusal.filter(|&(_, answered)| self.ask == Some(ask) && answered >= self.ticket)
+        {
             return Err(self.refuse(
                 ask,
                 match shortage {
@@ -59,9 +57,17 @@ impl<'a> Waiter<'a> {
                 },
             ));
         }
-        if need.ask.is_some_and(|ask| ask.driver_refuses)
-            && sys::now() - *self.driver_refuses_since.get_or_insert_with(sys::now) > DRIVER_PATIENCE_NS
-        {
+        // The row says what the process is to have in all, and another thread may have taken more since.
+        let own = Amounts { resident: 0, ..borrowing.rows.standing_of(borrowing.slot, ask.gpu) };
+        if (self.ask, self.own) != (Some(ask), own) {
+            (self.ticket, self.own) = (borrowing.replace_ask(self.ask.replace(ask), Some(ask)), own);
+            if need.ask.is_none() {
+                borrowing.futex().wake_all();
+            }
+        }
+        let driver_refuses = need.ask.is_some_and(|ask| ask.driver_refuses);
+        self.driver_refuses_since.take_if(|_| !driver_refuses);
+        if driver_refuses && sys::now() - *self.driver_refuses_since.get_or_insert_with(sys::now) > DRIVER_PATIENCE_NS {
             return Err(self.refuse(ask, "the card is full; see nvidia-smi on the host"));
         }
         borrowing.keep_asking(&self.account.region);

@@ -60,9 +60,10 @@ impl<'a> Ioctl<'a> {
         self.code() >> 8 & 0xff == abi::MAGIC
     }
 
-    /// Whether it has the letter of RDMA's verbs or of GDRCopy, whose drivers pin the card's memory where no limiter sees.
+    /// Whether it has the letter of RDMA's verbs, GDRCopy or GPUDirect Storage, whose drivers pin the card's memory where
+    /// no limiter sees.
     pub fn is_for_rdma(&self) -> bool {
-        [0x1b, 0xda].contains(&(self.code() >> 8 & 0xff))
+        [0x1b, 0xda, 0x74].contains(&(self.code() >> 8 & 0xff))
     }
 
     pub fn initialises_uvm(&self) -> bool {

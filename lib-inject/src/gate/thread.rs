@@ -62,12 +62,17 @@ impl Gate {
     ) -> Option<u64> {
         let (ledger, is_capped) = (&account.region.ledger, limits.window.is_some());
         let mut all = self.contexts.lock();
-        let set_up_by = sys::now();
+        let (set_up_by, is_held) = (sys::now(), all.iter().any(|context| context.is_held));
         let here = all.iter_mut().filter(|context| context.card.gpu == gpu && !context.is_held);
         let (mut ready, new): (Vec<_>, Vec<_>) = here.partition(|context| context.ready_at <= set_up_by);
         let Some(card) = ready.iter().chain(&new).map(|context| context.card).next() else {
             watcher.tend(account, gpu, None, limits);
-            *pacing = Pacing::default();
+            let Pacing { mut pacer, failed_closings, .. } = core::mem::take(pacing);
+            if is_held {
+                // Being swapped out forgives no debt.
+                pacer.count(wall(), 0.0);
+                (pacing.pacer, pacing.failed_closings) = (pacer, failed_closings);
+            }
             // A capped slice never depends on being woken for a new context.
             return is_capped.then(|| wall() + PERIOD_NS);
         };

@@ -20,6 +20,9 @@ impl Handler<'_> {
         if matches!(alloc.class, Class::Other) {
             alloc.may_use().into_iter().try_for_each(|id| self.swap.keep(self.account, id))?;
         }
+        if matches!(alloc.class, Class::Channel { .. }) && self.put_counter(alloc).is_none() {
+            self.swap.keep_all(self.account)?;
+        }
         let so_far = self.group_of(alloc).and_then(|group| self.swap.recipes.get(&group)).copied();
         Ok(match alloc.class {
             Class::OtherGroup => alloc.params().map(|group| CopyRecipe { group, ..CopyRecipe::default() }),
@@ -44,9 +47,7 @@ impl Handler<'_> {
             Class::Channel { .. } if self.swap.is_cudas(id) => {
                 let subdevice =
                     objects.subdevice(alloc.parent).or_else(|| objects.subdevice(objects.parent(alloc.parent)?));
-                let counter = alloc.put_counter();
-                let counter =
-                    counter.and_then(|(memory, offset)| PutCounter::new(self.cpu_maps.lock().get(memory)?, offset));
+                let counter = self.put_counter(alloc);
                 self.swap.channels.add(id, Channel { group: alloc.parent, subdevice, counter, last_count: 0 });
             }
             _ => {}
@@ -60,7 +61,7 @@ impl Handler<'_> {
             // A mapping keeps its block, and freeing a channel may wait for work that is held back.
             let ends_channels = doomed.iter().any(|&(id, _)| self.swap.channels.get(id).is_some());
             if matches!(block, Some((_, true)))
-                || ends_channels && self.swap.is_wanted()
+                || ends_channels && (self.swap.is_wanted() || self.swap.channels.show_new_work())
                 || self.swap.finish_copies().is_err()
             {
                 self.swap.awake()?;
@@ -168,6 +169,11 @@ impl Handler<'_> {
         self.send().inspect_err(|_| replaced.iter().for_each(|&(id, _)| _ = self.swap.blocks.remove(id)))?;
         mappings.iter().for_each(|&mapping| self.swap.blocks.map(object, mapping));
         Ok(())
+    }
+
+    fn put_counter(&self, channel: &Alloc) -> Option<PutCounter> {
+        let (memory, offset) = channel.put_counter()?;
+        PutCounter::new(self.cpu_maps.lock().get(memory)?, offset)
     }
 
     /// The group that the new object is, or belongs to.

@@ -135,8 +135,8 @@ impl Swap {
 
     /// All of this process's memory stays from now on.
     pub fn keep_all(&mut self, account: &Account) -> Result<(), Stop> {
+        self.awake()?;
         if !self.keeps_all {
-            self.awake()?;
             let mut cards = self.cards.keys().filter(|&&gpu| self.can_move(account, gpu));
             let outcome = cards.try_for_each(|&gpu| account.fix(Charge { gpu, bytes: self.blocks.bytes(gpu) }));
             self.keeps_all = outcome.is_ok();

@@ -45,7 +45,17 @@ impl Mover<'_> {
 
     /// Swaps these blocks out, which must fit.
     pub fn leave(&mut self, blocks: &[ObjectId]) -> Result<(), ControlError> {
+        self.outwards(|mover| mover.save_and_release(blocks))
+    }
+
+    /// Whatever fails, no copy outwards is left under way.
+    fn outwards<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, ControlError>) -> Result<T, ControlError> {
         self.engine.finish(Way::In)?;
+        let outcome = work(self);
+        self.engine.finish(Way::Out).and(outcome)
+    }
+
+    fn save_and_release(&mut self, blocks: &[ObjectId]) -> Result<(), ControlError> {
         let (mut rest, mut under_way) = (blocks, VecDeque::new());
         while !rest.is_empty() || !under_way.is_empty() {
             while !rest.is_empty() && under_way.len() < BATCHES_AHEAD {
@@ -72,14 +82,15 @@ impl Mover<'_> {
 
     /// Copies out one batch ahead of need. Says whether there was any.
     pub fn copy_ahead(&mut self) -> Result<bool, ControlError> {
-        self.engine.finish(Way::In)?;
-        let mut left = BATCH;
-        for id in self.fitting(&self.blocks.choose(self.gpu, u64::MAX)).0 {
-            let bytes = self.blocks.get(id).map_or(0, |block| block.unsaved_bytes()).min(left);
-            self.save(id, bytes)?;
-            left -= bytes;
-        }
-        self.engine.finish(Way::Out).map(|()| left < BATCH)
+        self.outwards(|mover| {
+            let mut left = BATCH;
+            for id in mover.fitting(&mover.blocks.choose(mover.gpu, u64::MAX)).0 {
+                let bytes = mover.blocks.get(id).map_or(0, |block| block.unsaved_bytes()).min(left);
+                mover.save(id, bytes)?;
+                left -= bytes;
+            }
+            Ok(left < BATCH)
+        })
     }
 
     /// Starts to bring back blocks, as far as the loan has room. Says whether that was all of them.
