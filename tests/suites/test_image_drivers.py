@@ -97,6 +97,8 @@ def requiring(machine, **variables):
     [
         ("NVIDIA_REQUIRE_CUDA", "cuda>=99.0", "this host has driver="),
         ("NVIDIA_REQUIRE_DRIVER", "driver>=470,driver<471", "this host has driver="),
+        ("NVIDIA_REQUIRE_ARCH", "arch<5.0", ", arch="),
+        ("NVIDIA_REQUIRE_BRAND", "brand=nvs", ", brand="),
         ("NVIDIA_REQUIRE_CUDA", "12.4", "which is no requirement"),
     ],
 )

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use gpuslice_host::ld_cache::{self, Entry};
 
 use super::links::{Alias, names};
-use super::{Mounted, SHOWN, or_log};
+use super::mounted::{Mounted, SHOWN, or_log};
 use crate::mounts::Tree;
 use crate::rootfs::Rootfs;
 

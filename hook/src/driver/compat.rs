@@ -11,7 +11,7 @@ use gpuslice_model::requirement::version;
 use gpuslice_model::units::Uuid;
 use serde_json::Value;
 
-use super::Mounted;
+use super::mounted::Mounted;
 use crate::elf;
 use crate::mounts::{Tree, link};
 use crate::rootfs::Rootfs;

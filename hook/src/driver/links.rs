@@ -9,7 +9,7 @@ use gpuslice_host::driver::files::{CUDA, GLX, NVML, OPTIX_DATA};
 use gpuslice_host::edits::USR_BIN;
 use gpuslice_model::cards::{Inventory, Manifest};
 
-use super::{Mounted, SHOWN, or_log};
+use super::mounted::{Mounted, SHOWN, or_log};
 use crate::mounts::Tree;
 use crate::rootfs::{Rootfs, make_link};
 

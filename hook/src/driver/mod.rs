@@ -6,10 +6,11 @@
 mod cache;
 mod compat;
 mod links;
+mod mounted;
 mod stale;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use gpuslice_bundle::Spec;
 use gpuslice_host::driver::files::CUDA;
@@ -22,41 +23,11 @@ use gpuslice_model::{Context, Result, capability};
 use crate::mounts::Tree;
 use crate::rootfs::Rootfs;
 use compat::Compat;
+use mounted::{Mounted, SHOWN, or_log};
 
-/// Where the cache and the links say that the files are. A sandbox often makes a new `/dev`, but has this folder if it
-/// has the cache. The shim cannot mount them here: the runtime would make the mount points in an `/etc` that may be the
-/// host's.
-const SHOWN: &str = "/etc/.gpuslice-driver";
 const NIX_STORE: &str = "/nix/store";
 /// Nix's loader reads no cache of ours. Its programs that link the driver have this folder in their search path.
 const NIX_DRIVER: &str = "/run/opengl-driver/lib";
-
-/// What the spec mounts of the driver, by name.
-struct Mounted {
-    /// That of the libraries.
-    folder: PathBuf,
-    libraries: Vec<String>,
-    programs: Vec<String>,
-}
-
-impl Mounted {
-    fn of(spec: &Spec) -> Self {
-        let names_in = |folder: &Path| {
-            let paths =
-                spec.mounts.iter().map(|mount| mount.destination()).filter(|path| path.parent() == Some(folder));
-            let mut names: Vec<String> = paths.filter_map(|path| Some(path.file_name()?.to_str()?.into())).collect();
-            names.sort();
-            names.dedup();
-            names
-        };
-        let folder = spec.driver_folder().join("lib");
-        Self { libraries: names_in(&folder), programs: names_in(&spec.driver_folder().join("bin")), folder }
-    }
-
-    fn has(&self, library: &str) -> bool {
-        self.libraries.iter().any(|name| name == library)
-    }
-}
 
 /// Does nothing for a container that has its driver from elsewhere.
 pub fn provide(rootfs: &mut Rootfs, spec: &Spec, inventory: &Inventory, cards: &[Uuid]) -> Result<()> {
@@ -103,10 +74,4 @@ fn show(rootfs: &mut Rootfs, mounted: &Mounted) -> io::Result<()> {
         or_log(NIX_DRIVER.as_ref(), show_at(rootfs, NIX_DRIVER).map(drop));
     }
     Ok(())
-}
-
-fn or_log(path: &Path, outcome: io::Result<()>) {
-    if let Err(error) = outcome {
-        log::info!("cannot put the driver in {}: {error}", path.display());
-    }
 }

@@ -9,7 +9,8 @@ use gpuslice_host::driver::files::{CUDA, NVML};
 use gpuslice_host::ld_cache::Entry;
 use gpuslice_model::requirement::version;
 
-use super::{SHOWN, compat, links, or_log};
+use super::mounted::{SHOWN, or_log};
+use super::{compat, links};
 use crate::mounts::link;
 use crate::rootfs::Rootfs;
 

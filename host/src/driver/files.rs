@@ -10,7 +10,6 @@ use gpuslice_model::capability::Capability;
 use gpuslice_model::cards::{DriverFile, Location};
 use gpuslice_model::{Error, Result};
 
-use super::nodes;
 use crate::ld_cache;
 
 pub const CUDA: &str = "libcuda.so.1";
@@ -69,6 +68,8 @@ const GRAPHICS: [&str; 22] = [
     "libnvidia-egl-xcb.so.1",
     "libnvidia-egl-xlib.so.1",
 ];
+/// The node by which a folder of the driver's nodes is known.
+pub(super) const CONTROL: &str = "nvidiactl";
 const PROGRAMS: [&str; 1] = ["nvidia-smi"];
 /// Where NVIDIA's driver container shows its files.
 const DRIVER_CONTAINER: &str = "/run/nvidia/driver";
@@ -97,14 +98,14 @@ pub fn locate(driver_root: Option<&Path>, last_seen: Option<&Path>) -> Result<Lo
 fn nodes_folder(root: &Path, is_configured: bool) -> PathBuf {
     let (own, hosts) = (root.join("dev"), PathBuf::from("/dev"));
     let order = if is_configured { [&own, &hosts] } else { [&hosts, &own] };
-    let with_nodes = order.into_iter().find(|folder| folder.join(nodes::CONTROL).exists());
+    let with_nodes = order.into_iter().find(|folder| folder.join(CONTROL).exists());
     with_nodes.unwrap_or(if own.is_dir() { &own } else { &hosts }).clone()
 }
 
 /// There libcuda talks to Windows through `/dev/dxg`, and makes none of the requests that the limiter reads.
 fn refuse_wsl(root: &Path) -> Result<()> {
     let nodes = nodes_folder(root, true);
-    if nodes.join("dxg").exists() && !nodes.join(nodes::CONTROL).exists() {
+    if nodes.join("dxg").exists() && !nodes.join(CONTROL).exists() {
         return Err(Error::host(
             "this host is WSL2, whose GPU is reached through /dev/dxg, where no limit can be held",
         )

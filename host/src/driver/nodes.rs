@@ -12,10 +12,9 @@ use gpuslice_model::cards::{Card, Location};
 use gpuslice_model::{Error, Result};
 use nix::sys::stat::{Mode, SFlag, major, makedev, minor, mknod};
 
-use super::files;
+use super::files::{self, CONTROL};
 use crate::process;
 
-pub(super) const CONTROL: &str = "nvidiactl";
 const UVM: &str = "nvidia-uvm";
 const UVM_TOOLS: &str = "nvidia-uvm-tools";
 const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -67,6 +67,11 @@ def compose() -> Path:
     return conda("docker-compose=5.5.1") / "bin/docker-compose"
 
 
+def ollama() -> Path:
+    """The prefix that holds it, and the C++ library that it needs."""
+    return conda("ollama=0.9.6", "libstdcxx=14")
+
+
 def kubernetes() -> Path:
     """The folder of Kubernetes' programs, etcd and Helm."""
     parts = [f"kubernetes-{part}=1.34.3" for part in ("server", "node", "client")]
@@ -79,4 +84,5 @@ if __name__ == "__main__":
             debian(each)
         glibc_2_17()
         compose()
+        ollama()
         kubernetes()

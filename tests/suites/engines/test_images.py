@@ -1,12 +1,13 @@
 """Images and settings that other GPU tools have tripped over. Docker stands for the shim, Podman for the hook alone."""
 
+import hashlib
 import json
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import pytest
 
-from harness import BIN
-from harness.engines import Container, Image, images
+from harness import BIN, eventually, oci
+from harness.engines import Container, Image, images, tools
 from harness.engines.checks import ANNOTATION, LIMIT, PROBE, VARIABLE, assert_limited, replies
 
 shim_and_hook = pytest.mark.parametrize("engine", ["docker", "podman"], indirect=True)
@@ -17,6 +18,34 @@ def test_a_cuda_image_with_all_devices_baked_in_gets_one_card(docker, host):
     docker.start(container)
     assert len(replies(docker.exec(container, "workload", "devices"))[0]["devices"]) == 1
     assert host.reserved() == LIMIT
+
+
+def test_ollama_finds_the_driver_and_sees_its_slice(machine):
+    bundle = machine.bundle(memory="2Gi")
+    bundle.add_file(tools.ollama() / "lib/libstdc++.so.6", "/lib/libstdc++.so.6")
+    bundle.add_program(tools.ollama() / "bin/ollama")
+    oci.set_variables(bundle, HOME="/tmp")
+
+    server = bundle.launch("ollama", "serve")
+
+    eventually(lambda: "inference compute" in server.stderr or server.process.poll(), "ollama has looked for GPUs")
+    assert "library=cuda" in server.stderr and 'total="2.0 GiB"' in server.stderr
+
+
+def test_a_committed_container_has_nothing_that_passes_for_a_driver_and_takes_a_slice_again(docker):
+    cache = Path("/etc/ld.so.cache").read_bytes()
+    container = Container(env=VARIABLE, image=Image("cached", {**images.workload(), "etc/ld.so.cache": cache}))
+    docker.start(container)
+    docker.restart(container)
+    docker.exec(container, "nvidia-smi")
+    docker.cli("commit", container.name, "committed")
+    run = ["run", "--rm", "--network=none", f"--cgroup-parent={docker.host.cgroup}"]
+    looks = "command -v nvidia-smi; ls -L /usr/lib/*/libcuda* 2>/dev/null; busybox sha256sum /etc/ld.so.cache"
+
+    seen = docker.cli(*run, "--runtime=runc", "committed", "sh", "-c", looks).stdout
+
+    assert seen.split() == [hashlib.sha256(cache).hexdigest(), "/etc/ld.so.cache"]
+    assert_limited(docker.cli(*run, *docker.gpu_flags(), "committed", *PROBE))
 
 
 def test_a_read_only_rootfs_is_limited(engine):

@@ -137,7 +137,12 @@ c_api! {
         put(context, CURRENT.get())
     }
 
-    fn cuCtxDestroy_v2(context: usize) {
+    fn cuCtxCreate_v3(context: Out<usize>, _affinities: usize, _count: i32, _flags: u32, ordinal: i32) {
+        CURRENT.set(state()?.contexts.all.add(Context::new(ordinal)?));
+        put(context, CURRENT.get())
+    }
+
+    fn cuCtxDestroy | cuCtxDestroy_v2 (context: usize) {
         destroy(&mut *state()?, context)
     }
 

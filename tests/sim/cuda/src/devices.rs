@@ -44,6 +44,14 @@ fn free_and_total(device: &Device) -> Result<[u64; 2]> {
 }
 
 c_api! {
+    fn cuDriverGetVersion(version: Out<i32>) {
+        put(version, 13000)
+    }
+
+    fn cuDeviceGetName(name: Out<u8>, capacity: u32, ordinal: i32) {
+        name.put_text(capacity as usize, &device(ordinal)?.card.name()).ok_or(error::INVALID_VALUE)
+    }
+
     fn cuDeviceGetCount(count: Out<i32>) {
         put(count, driver()?.devices.len().try_into().map_err(|_| error::UNKNOWN)?)
     }

@@ -59,6 +59,17 @@ c_api! {
         text.put_text(capacity as usize, &card(handle)?.name()).ok_or(error::INSUFFICIENT_SIZE)
     }
 
+    fn nvmlDeviceGetBrand(handle: usize, brand: Out<u32>) {
+        const NVIDIA: u32 = 14;
+        card(handle)?;
+        brand.put(NVIDIA).ok_or(error::INVALID_ARGUMENT)
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(handle: usize, major: Out<i32>, minor: Out<i32>) {
+        card(handle)?;
+        major.put(9).and(minor.put(0)).ok_or(error::INVALID_ARGUMENT)
+    }
+
     fn nvmlDeviceGetMinorNumber(handle: usize, minor: Out<u32>) {
         minor.put(card(handle)?.minor).ok_or(error::INVALID_ARGUMENT)
     }
