@@ -73,10 +73,12 @@ def wrap_hook(machine, bundle, stage, wrapper):
 
 def test_a_hook_that_is_killed_starts_nothing_and_keeps_nothing(machine, neighbour):
     bundle, killer, before = rest_of_the_card(machine), Killer(machine.folder), oci.leftovers(machine)
+    image = shutil.copytree(bundle.rootfs, machine.folder / "image")
 
     def run_as_the_first(wrapper):
         shutil.rmtree(machine.folder / "state/lib")
-        shutil.rmtree(bundle.rootfs / "etc")
+        shutil.rmtree(bundle.rootfs)
+        shutil.copytree(image, bundle.rootfs)
         wrap_hook(machine, bundle, "createRuntime", wrapper)
         return bundle.run(check=False)
 
