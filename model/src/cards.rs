@@ -13,7 +13,7 @@ use crate::units::{Bytes, Minor, NvmlIndex, Uuid};
 use crate::{Error, Result};
 
 /// The driver branches whose request layouts the limiter is checked against.
-pub const CHECKED_BRANCHES: RangeInclusive<u32> = 535..=595;
+pub const CHECKED_BRANCHES: RangeInclusive<u32> = 535..=615;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {

@@ -75,7 +75,7 @@ def test_a_bad_flag_or_variable_is_named_as_it_was_typed(machine):
 
 
 @pytest.mark.simulated("it needs another driver")
-@pytest.mark.parametrize("version", ["525.85.12", "610.10"])
+@pytest.mark.parametrize("version", ["525.85.12", "620.10"])
 def test_a_driver_outside_the_checked_branches_is_refused_until_the_config_allows_it(new_machine, version):
     machine = new_machine("--driver-version", version)
     assert version in machine.refusal(memory="2Gi")

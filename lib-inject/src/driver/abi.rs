@@ -303,6 +303,12 @@ pub mod memory_info {
     pub const HEAP_FREE: u32 = 0x16;
     /// `NV2080_CTRL_FB_INFO_INDEX_USABLE_RAM_SIZE`
     pub const USABLE_RAM_SIZE: u32 = 0x20;
+    /// `NV2080_CTRL_FB_INFO_INDEX_PROTECTED_MEM_SIZE_TOTAL_KB`
+    pub const PROTECTED_SIZE: u32 = 0x33;
+    /// `NV2080_CTRL_FB_INFO_INDEX_PROTECTED_MEM_SIZE_FREE_KB`
+    pub const PROTECTED_FREE: u32 = 0x34;
+    /// if present `NV2080_CTRL_FB_INFO_INDEX_HEAP_RECLAIMABLE`
+    pub const RECLAIMABLE: u32 = 0x44;
 }
 
 pub mod uuid {

@@ -359,8 +359,10 @@ fn memory_info_list(subdevice: ObjectId, list: Params<'_>, start: usize, count: 
     let (mut totals, mut free) = (Vec::new(), Vec::new());
     for entry in (0..count.min(MAX_INFO_ENTRIES)).map(|index| start + index * ENTRY_SIZE) {
         match list.get(entry) {
-            Some(RAM_SIZE..=MAPPABLE_HEAP_SIZE | USABLE_RAM_SIZE) => totals.extend(list.field(entry + ENTRY_KIB)),
-            Some(HEAP_FREE | LARGEST_FREE) => free.extend(list.field(entry + ENTRY_KIB)),
+            Some(RAM_SIZE..=MAPPABLE_HEAP_SIZE | USABLE_RAM_SIZE | PROTECTED_SIZE) => {
+                totals.extend(list.field(entry + ENTRY_KIB))
+            }
+            Some(HEAP_FREE | LARGEST_FREE | PROTECTED_FREE | RECLAIMABLE) => free.extend(list.field(entry + ENTRY_KIB)),
             _ => {}
         }
     }
