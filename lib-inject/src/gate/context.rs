@@ -1,4 +1,4 @@
-//! One CUDA context's channels, and the controls on them.
+//! One context's channels, and the controls on them.
 
 use alloc::vec::Vec;
 
@@ -46,6 +46,8 @@ pub struct Context {
     pub group: ObjectId,
     pub card: CardHandle,
     pub channels: Vec<u32>,
+    /// Channels that are not yet set up. `None` unless the program schedules them one by one, as graphics do.
+    unscheduled: Option<Vec<u32>>,
     /// The gate leaves it alone before this monotonic time: opening would start channels that are not set up.
     pub ready_at: u64,
     pub state: Channels,
@@ -59,13 +61,35 @@ pub struct Context {
 
 impl Context {
     pub fn new(group: ObjectId, card: CardHandle, now: u64) -> Self {
-        let (channels, is_held, forced_open_at, time_slice) = Default::default();
+        let (channels, unscheduled, is_held, forced_open_at, time_slice) = Default::default();
         let (ready_at, state) = (now + SETUP_NS, Channels::Open);
-        Self { group, card, channels, ready_at, state, is_held, forced_open_at, time_slice }
+        Self { group, card, channels, unscheduled, ready_at, state, is_held, forced_open_at, time_slice }
     }
 
     pub fn has(&self, id: ObjectId) -> bool {
-        id == self.group || id.client == self.group.client && self.channels.contains(&id.handle)
+        let mut channels = self.channels.iter().chain(self.unscheduled.iter().flatten());
+        id == self.group || id.client == self.group.client && channels.any(|&channel| channel == id.handle)
+    }
+
+    pub fn add_channel(&mut self, channel: u32) {
+        self.unscheduled.as_mut().unwrap_or(&mut self.channels).push(channel);
+    }
+
+    pub fn remove_channels(&mut self, ids: &[ObjectId]) {
+        for channels in self.unscheduled.iter_mut().chain([&mut self.channels]) {
+            channels.retain(|&channel| !ids.contains(&self.group.sibling(channel)));
+        }
+    }
+
+    /// The program has let the group run, or one of its channels.
+    pub fn scheduled(&mut self, id: ObjectId) {
+        self.ready_at = 0;
+        if id == self.group {
+            self.channels.extend(self.unscheduled.take().into_iter().flatten());
+        } else {
+            let unscheduled = self.unscheduled.get_or_insert_default();
+            self.channels.extend(unscheduled.extract_if(.., |channel| *channel == id.handle));
+        }
     }
 
     /// A closing that fails may have closed some channels, so it is undone.
@@ -135,5 +159,42 @@ impl Context {
             return Ok(());
         }
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::Kernel;
+    use crate::sys::Fd;
+
+    const GROUP: ObjectId = ObjectId { client: 1, handle: 2 };
+
+    fn with_one_channel() -> Context {
+        let link = Link { kernel: Kernel(|_, _, _| Ok(0)), fd: Fd(-1) };
+        let mut context = Context::new(GROUP, CardHandle { gpu: 0, link, subdevice: None }, 5);
+        context.add_channel(10);
+        context
+    }
+
+    #[test]
+    fn channels_that_are_scheduled_one_by_one_are_each_gated_from_then_on() {
+        let mut context = with_one_channel();
+        context.scheduled(GROUP.sibling(10));
+        context.add_channel(11);
+        assert_eq!((context.ready_at, &context.channels[..]), (0, &[10][..]));
+        assert!(context.has(GROUP.sibling(11)));
+        context.scheduled(GROUP.sibling(11));
+        assert_eq!(context.channels, [10, 11]);
+    }
+
+    #[test]
+    fn scheduling_the_group_gates_all_its_channels_and_those_to_come() {
+        let mut context = with_one_channel();
+        context.scheduled(GROUP.sibling(10));
+        context.add_channel(11);
+        context.scheduled(GROUP);
+        context.add_channel(12);
+        assert_eq!(context.channels, [10, 11, 12]);
     }
 }

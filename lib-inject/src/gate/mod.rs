@@ -90,7 +90,7 @@ impl Gate {
 
     pub fn add_channel(&self, account: &Account, group: ObjectId, channel: u32, class: u32) {
         self.with(group, |context| {
-            context.channels.push(channel);
+            context.add_channel(channel);
             // It was seen on these. Channels of any other class must first show it.
             if class == abi::CLASS_HOPPER_CHANNEL {
                 account.region.ledger.note_pending_work(context.card.gpu);
@@ -98,10 +98,10 @@ impl Gate {
         });
     }
 
-    /// The context can run from now on. A short job must not be over before the gate's thread has heard of it.
-    pub fn scheduled(&self, account: &Account, group: ObjectId) {
-        let gpu = self.with(group, |context| {
-            context.ready_at = 0;
+    /// A context or a channel can run from now on. A short job must not be over before the gate's thread has heard of it.
+    pub fn scheduled(&self, account: &Account, id: ObjectId) {
+        let gpu = self.contexts.lock().iter_mut().find(|context| context.has(id)).map(|context| {
+            context.scheduled(id);
             context.card.gpu
         });
         if gpu.is_some_and(|gpu| account.region.gpu(gpu).window.is_some()) {
@@ -150,10 +150,7 @@ impl Gate {
         }
         free()?;
         // Here and not only in `remove`: between the two, the gate's thread would act on channels that are gone.
-        for context in contexts.iter_mut() {
-            let group = context.group;
-            context.channels.retain(|&channel| !ids.contains(&group.sibling(channel)));
-        }
+        contexts.iter_mut().for_each(|context| context.remove_channels(&ids));
         Ok(())
     }
 
@@ -188,7 +185,7 @@ impl Gate {
             let gpu = contexts.swap_remove(index).card.gpu;
             self.recount(account, gpu, |count| count.saturating_sub(1));
         } else {
-            contexts[index].channels.retain(|&channel| channel != id.handle);
+            contexts[index].remove_channels(&[id]);
         }
     }
 
