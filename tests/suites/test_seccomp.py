@@ -1,4 +1,4 @@
-"""The rule that denies CUDA without the limiter holds under any seccomp profile, and changes nothing else of it."""
+"""The rule that denies CUDA and graphics without the limiter holds under any seccomp profile, and changes nothing else of it."""
 
 import ctypes
 import errno
@@ -11,6 +11,8 @@ from harness.programs import build
 
 UNMARKED = 0x3000_0001
 MARKED = 0x6770_736C << 32 | UNMARKED
+HEAP_CONTROL = 0xC0B8_464A
+DENIED = [UNMARKED, HEAP_CONTROL]
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 ARCHITECTURES = ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"]
 
@@ -30,6 +32,18 @@ int main(int count, char **words) {
         syscall(SYS_ioctl, 99, request, &narrow);
         printf("%d %d\n", errno, -narrow);
     }
+}
+"""
+
+# The errno of a graphics library's request, which the limiter passes on.
+ASKS_FOR_HEAP = r"""
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+int main() {
+    long request[23] = {0};
+    printf("%d", ioctl(open("/dev/nvidiactl", O_RDWR), 0xc0b8464a, request) ? errno : 0);
 }
 """
 
@@ -103,9 +117,10 @@ def under(machine, seccomp, **request):
 def test_only_the_limiter_starts_cuda_and_every_other_request_fares_as_before(machine, name):
     plain, sliced = under(machine, PROFILES[name]()), under(machine, PROFILES[name](), memory="2Gi")
     plain.add_file(build(sliced.rootfs / "bin/probe", PROBE), "/bin/probe")
-    edges = [near + step for near in (1, UNMARKED, TIOCSTI, TIOCLINUX, 0x8008_1272, 0xF000_0000) for step in (-1, 0, 1)]
-    others = {*edges, *(UNMARKED ^ 1 << bit for bit in range(32)), 0xFFFF_FFFF} - {UNMARKED}
-    requests = [UNMARKED, *others, *(request | 0xFFFF_FFFF << 32 for request in others)]
+    build(sliced.rootfs / "bin/heap", ASKS_FOR_HEAP)
+    edges = [near + step for near in (1, *DENIED, TIOCSTI, TIOCLINUX, 0x8008_1272, 0xF000_0000) for step in (-1, 0, 1)]
+    others = {*edges, *(request ^ 1 << bit for request in DENIED for bit in range(32)), 0xFFFF_FFFF} - {*DENIED}
+    requests = [*DENIED, *others, *(request | 0xFFFF_FFFF << 32 for request in others)]
     before = plain.run("probe", *requests).stdout.splitlines()
 
     assert oci.is_held_to(sliced.start(), 2 * GiB)
@@ -114,9 +129,10 @@ def test_only_the_limiter_starts_cuda_and_every_other_request_fares_as_before(ma
     stray.do("deepbind")
 
     assert stray.attempt("context", 0)["error"] == UNKNOWN
-    assert before[0] == f"{errno.EBADF} {errno.EBADF}" and str(errno.EBADF) not in after[0].split()
-    assert dict(zip(map(hex, requests[1:]), after[1:], strict=True)) == dict(
-        zip(map(hex, requests[1:]), before[1:], strict=True)
+    assert before[:2] == [f"{errno.EBADF} {errno.EBADF}"] * 2 and str(errno.EBADF) not in " ".join(after[:2]).split()
+    assert sliced.call("exec", sliced.id, "heap").stdout != f"{errno.EPERM}"
+    assert dict(zip(map(hex, requests[2:]), after[2:], strict=True)) == dict(
+        zip(map(hex, requests[2:]), before[2:], strict=True)
     )
 
 

@@ -4,7 +4,7 @@ use core::ffi::{c_int, c_ulong, c_void};
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
-use gpuslice_region::mark::MARKED;
+use gpuslice_region::mark::{HEAP_CONTROL, MARKED, marked};
 use syscalls::Errno;
 
 use super::abi;
@@ -90,12 +90,14 @@ impl<'a> Ioctl<'a> {
 
     /// Sends `UVM_INITIALIZE` so that it passes the container's seccomp rule.
     pub(crate) fn send_marked(&self, kernel: Kernel) -> Result<c_int, Errno> {
-        Self { request: self.request & 0xffff_ffff | MARKED & !0xffff_ffff, ..*self }.send(kernel)
+        Self { request: MARKED, ..*self }.send(kernel)
     }
 
+    /// Heap control always gets the mark: on a node of the driver's it has been served, and on any other it is not ours.
     pub fn send(&self, kernel: Kernel) -> Result<c_int, Errno> {
+        let request = if u64::from(self.code()) == HEAP_CONTROL { marked(HEAP_CONTROL) } else { self.request };
         // SAFETY: the program's own call, as promised to `new`.
-        unsafe { kernel.0(self.fd.0, self.request, self.argument) }
+        unsafe { kernel.0(self.fd.0, request, self.argument) }
     }
 }
 

@@ -1,8 +1,8 @@
-//! Makes the container's seccomp profile deny CUDA to a process that has not loaded the limiter.
+//! Makes the container's seccomp profile deny CUDA and graphics to a process that has not loaded the limiter.
 //!
 //! The profile must go on deciding every other call as it did. runc and crun hand its rules to libseccomp, where they
 //! have no order: a rule with no condition silences all others on its call, and of two that overlap either may win. So
-//! the unmarked request is cut out of each rule that lets it pass, and only then denied.
+//! each unmarked request is cut out of every rule that lets it pass, and only then denied.
 
 mod condition;
 #[cfg(test)]
@@ -10,7 +10,7 @@ mod tests;
 
 use gpuslice_bundle::Spec;
 use gpuslice_model::{Context, Error, Result};
-use gpuslice_region::mark::{MARKED, UNMARKED};
+use gpuslice_region::mark::{DENIED, marked};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -116,25 +116,25 @@ impl Rule {
         Self { action: self.action.clone(), conditions: others.chain([condition]).collect() }
     }
 
-    /// Rules that cover the marked request in place of the unmarked one.
-    fn narrowed(&self) -> Result<Vec<Self>> {
+    /// Rules that cover the request with the mark, and no longer without.
+    fn narrowed(&self, request: u64) -> Result<Vec<Self>> {
         let Some(condition) = self.on(REQUEST) else {
-            return Ok(vec![self.with(Condition::new(REQUEST, Op::Ne, UNMARKED))]);
+            return Ok(vec![self.with(Condition::new(REQUEST, Op::Ne, request))]);
         };
-        let parts = condition.without(UNMARKED).ok_or_else(|| {
+        let parts = condition.without(request).ok_or_else(|| {
             refusal(&format!("it compares ioctl's request with {:#x}", condition.value), "use a value of 32 bits")
         })?;
         let mut rules: Vec<Self> = parts.into_iter().map(|part| self.with(part)).collect();
-        if !rules.iter().any(|rule| rule.covers(MARKED)) {
+        if !rules.iter().any(|rule| rule.covers(marked(request))) {
             // For a 32-bit program, which cannot have the limiter, the mark is cut off. None of its addresses is so high.
             let address = self.on(ADDRESS).unwrap_or(Condition::new(ADDRESS, Op::Gt, u32::MAX.into()));
-            rules.push(self.with(Condition::new(REQUEST, Op::Eq, MARKED)).with(address));
+            rules.push(self.with(Condition::new(REQUEST, Op::Eq, marked(request))).with(address));
         }
         Ok(rules)
     }
 }
 
-/// The rules that take the place of all the profile's on `ioctl`. `None` if it lets no process start CUDA as it is.
+/// The rules that take the place of all the profile's on `ioctl`. `None` if it denies the GPU to all as it is.
 fn rules_for_ioctl(profile: &Value) -> Result<Option<Vec<Rule>>> {
     let default = Action::read(&profile["defaultAction"], &profile["defaultErrnoRet"]);
     let mut old = Vec::new();
@@ -148,27 +148,33 @@ fn rules_for_ioctl(profile: &Value) -> Result<Option<Vec<Rule>>> {
         old = vec![first.clone()];
     }
 
-    let (mut new, mut passed) = (Vec::new(), default.passes()?);
-    for rule in old {
+    let passes_one = |rule: &Rule| Ok(rule.action.passes()? && DENIED.iter().any(|&request| rule.covers(request)));
+    let passed = old.iter().map(passes_one).collect::<Result<Vec<_>>>()?.contains(&true) || default.passes()?;
+    let mut new = DENIED.into_iter().try_fold(old, without_unmarked)?;
+    // A program that misses the limiter gets an error, also where the default would kill it.
+    if default.name != ERRNO {
+        let any = Rule { action: Action { name: ERRNO.into(), errno: None }, conditions: Vec::new() };
+        new.extend(DENIED.map(|request| any.with(Condition::new(REQUEST, Op::Eq, request))));
+    }
+    Ok(passed.then_some(new))
+}
+
+fn without_unmarked(rules: Vec<Rule>, request: u64) -> Result<Vec<Rule>> {
+    let (mut new, with_mark) = (Vec::new(), marked(request));
+    for rule in rules {
         let passes = rule.action.passes()?;
-        if passes && rule.covers(UNMARKED) {
-            passed = true;
-            new.extend(rule.narrowed()?);
-        } else if !passes && rule.on(REQUEST).is_some() && (rule.covers(UNMARKED) || rule.covers(MARKED)) {
+        if passes && rule.covers(request) {
+            new.extend(rule.narrowed(request)?);
+        } else if !passes && rule.on(REQUEST).is_some() && (rule.covers(request) || rule.covers(with_mark)) {
             return Err(refusal(
-                &format!("a rule gives {} for the ioctl request {UNMARKED:#x} or {MARKED:#x}", rule.action.name),
-                "CUDA starts with these, so leave both out of it",
+                &format!("a rule gives {} for the ioctl request {request:#x} or {with_mark:#x}", rule.action.name),
+                "the driver's libraries start with these, so leave both out of it",
             ));
         } else {
             new.push(rule);
         }
     }
-    // A program that misses the limiter gets an error, also where the default would kill it.
-    if default.name != ERRNO {
-        let action = Action { name: ERRNO.into(), errno: None };
-        new.push(Rule { action, conditions: vec![Condition::new(REQUEST, Op::Eq, UNMARKED)] });
-    }
-    Ok(passed.then_some(new))
+    Ok(new)
 }
 
 fn names(rule: &Value) -> impl Iterator<Item = &Value> {

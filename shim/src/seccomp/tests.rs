@@ -1,3 +1,4 @@
+use gpuslice_region::mark::UNMARKED;
 use proptest::prelude::*;
 
 use super::*;
@@ -53,7 +54,7 @@ fn a_rule_keeps_its_place_for_its_other_calls() {
 
     let rules = draft.get(RULES).as_array().unwrap();
     assert_eq!(rules[..2], [json!({"names": ["setns"], "action": "SCMP_ACT_ALLOW", "newer": 1}), deny]);
-    assert_eq!(rules.len(), 3);
+    assert!(rules.len() > 2 && rules[2..].iter().all(|rule| rule["names"] == json!([IOCTL])));
 }
 
 #[test]
@@ -69,8 +70,10 @@ fn a_profile_under_which_cuda_cannot_start_gains_nothing() {
 #[test]
 fn a_default_that_asks_an_agent_does_not_get_to_pass_the_request() {
     let draft = edited(&json!({"defaultAction": "SCMP_ACT_NOTIFY"})).unwrap();
-    assert_eq!(draft.get(RULES)[0]["action"], ERRNO);
-    assert_eq!(draft.get(RULES)[0]["args"][0]["value"], UNMARKED);
+    for (index, request) in DENIED.into_iter().enumerate() {
+        assert_eq!(draft.get(RULES)[index]["action"], ERRNO);
+        assert_eq!(draft.get(RULES)[index]["args"][0]["value"], request);
+    }
 }
 
 #[test]
