@@ -76,7 +76,15 @@ need libc6-dev test -e /usr/include/stdlib.h
 need make
 need python3
 [[ $target == lint || $target == dist ]] || need runc
-[[ $target != gpu-kit ]] || need patchelf
+if [[ $target == gpu-kit ]]; then
+    need patchelf
+    need glslang-tools command -v glslangValidator
+    need libegl-dev test -e /usr/include/EGL/egl.h
+    need libopengl-dev test -e /usr/lib/x86_64-linux-gnu/libOpenGL.so
+    need libvulkan-dev test -e /usr/include/vulkan/vulkan.h
+    need libxext6 has_library libXext.so.6
+    need ocl-icd-opencl-dev test -e /usr/lib/x86_64-linux-gnu/libOpenCL.so
+fi
 if [[ $target == lint || $target == test ]]; then
     need python3-venv python3 -c 'import ensurepip'
     need ca-certificates test -d /etc/ssl/certs

@@ -11,6 +11,7 @@ BUSY_SWAPS_PART = "swap/busy"
 # A case's table is that of the first of these that it is under, or else that of its name's first part.
 TITLES = {
     "overhead": "Overhead in a process",
+    "graphics": "Graphics, in an image with only the loaders",
     "swap/llamas/turns": "Five Llamas of 16 GiB on 24 GiB",
     "swap/llamas/checkpoint": "One Llama, beside the driver's checkpoint",
     "swap/notebooks": "30 notebooks of 2 GiB on 16 GiB",

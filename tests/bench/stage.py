@@ -158,6 +158,10 @@ class Stage:
         machine = self._lasting if tenant in self._torch.values() else self.machine
         machine.gpuslice("update", tenant.id, "--compute", cap)
 
+    def card_used(self) -> int:
+        """The card's own figure, in bytes."""
+        return int(self._observer.do("nvml")["cards"][self._card.index]["used"])
+
     def load(self, start: int, stop: int) -> Load:
         """Waits until `stop`, and gives the means of NVML's figures from `start` on."""
         sleep_until(start)

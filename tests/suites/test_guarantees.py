@@ -19,7 +19,8 @@ def rows():
 
 def exists(suite, name):
     in_python = (f"def test_{name}(" in file.read_text() for file in ROOT.glob(f"tests/suites/**/test_{suite}.py"))
-    in_rust = (f"#[test]\nfn {name}(" in file.read_text() for file in ROOT.glob(f"*/tests/{suite}/*.rs"))
+    rust_files = [*ROOT.glob(f"*/tests/{suite}/*.rs"), *ROOT.glob(f"*/tests/{suite}.rs")]
+    in_rust = (f"#[test]\nfn {name}(" in file.read_text() for file in rust_files)
     in_module = (f"#[test]\n    fn {name}(" in file.read_text() for file in ROOT.glob(f"*/src/**/{suite}.rs"))
     return any(in_python) or any(in_rust) or any(in_module)
 

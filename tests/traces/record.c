@@ -5,7 +5,7 @@
 //   unmap ADDRESS LENGTH                                       an munmap, or a fixed mapping, of 2 MiB or more
 //   close FD                                                   of a descriptor that memory was exported to
 //
-// It keeps only the kinds of request that bear on memory, and shares no code with the limiter.
+// It keeps only the kinds of request that bear on memory and channels, and shares no code with the limiter.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +18,8 @@
 
 enum { FREE = 0x29, CONTROL = 0x2a, ALLOC = 0x2b, DUPLICATE = 0x34, SHARE = 0x35, HEAP = 0x4a };
 enum { MAP_FIXED_FLAG = 0x10, MOST_BYTES = 4096, MOST_FDS = 4096 };
+// A channel's parameters, as far as its engine.
+enum { CHANNEL_BYTES = 140 };
 
 static int trace = -1, uvm = -2;
 static char exported[MOST_FDS];
@@ -37,10 +39,15 @@ static void spell(char *text, unsigned char *bytes, size_t size) {
 
 // How much of a request's parameters to keep, or -1 to leave the request out.
 static long kept(unsigned number, const void *request) {
-    if (number == ALLOC) return word(request, 12) == 0x40 ? 128 : word(request, 12) == 0xa06c ? 20 : 0;
+    if (number == ALLOC) {
+        uint32_t class = word(request, 12);
+        return class == 0x40 ? 128 : class == 0xa06c ? 20 : (class & 0xff) == 0x6f ? CHANNEL_BYTES : 0;
+    }
     if (number == CONTROL) {
-        uint32_t command = word(request, 8);
-        return command >> 8 == 0x3d || command == 0x2080014a || command == 0x20801303 ? (long)word(request, 24) : -1;
+        uint32_t command = word(request, 8), schedules = command == 0xa06c0101 || command == 0xa06f0103;
+        return command >> 8 == 0x3d || command == 0x2080014a || command == 0x20801303 || schedules
+                   ? (long)word(request, 24)
+                   : -1;
     }
     return number == FREE || number == DUPLICATE || number == SHARE || number == HEAP ? 0 : -1;
 }
@@ -58,6 +65,7 @@ int ioctl(int fd, unsigned long code, void *request) {
     int result = syscall(SYS_ioctl, fd, code, request), error = errno;
     spell(text[1], request, size);
     spell(text[3], params, params_size);
+    if (number == CONTROL && word(request, 8) == 0x3d05) exported[word(params, 16) % MOST_FDS] = 1;
     if (number == CONTROL && word(request, 8) == 0x3d0b) exported[word(params, 0) % MOST_FDS] = 1;
     // An answer that changed nothing is written as "=".
     dprintf(trace, "ioctl %d %u %s %s %s %s\n", fd, number, text[0], strcmp(text[0], text[1]) ? text[1] : "=", text[2],

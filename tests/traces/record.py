@@ -1,7 +1,8 @@
-"""Records the traces that lib-inject/tests/replay.rs replays: record.py WORKLOAD OUT.
+"""Records the traces that lib-inject/tests/replay.rs replays: record.py BIN OUT [TRACE...].
 
-It needs an idle GPU, gcc, PyTorch and nvidia-ml-py. After each step it adds the line `figure PROCESS CARD STEP`:
-NVML's figure for the process, and for the whole card above its idle level, in bytes.
+BIN is the kit's folder of executables. It needs an idle GPU, gcc, PyTorch and nvidia-ml-py. After each step it adds
+the line `figure PROCESS CARD STEP`: NVML's figure for the process, and for the whole card above its idle level,
+in bytes.
 """
 
 import json
@@ -27,6 +28,7 @@ TRAINING = (
     "big = torch.ones(300 << 20, dtype=torch.uint8, device='cuda'); torch.cuda.synchronize()",
     "del big, model; torch.cuda.synchronize(); torch.cuda.empty_cache()",
 )
+GRAPHICS = ("context", "info", "fill 1", "fill 4", "fill 4", "free-all")
 
 
 def record(recorder: Path, trace: Path, command: Sequence[str], steps: Sequence[str], **variables: str) -> None:
@@ -44,27 +46,38 @@ def record(recorder: Path, trace: Path, command: Sequence[str], steps: Sequence[
                 sys.exit(f"{trace.name}: {step}: {answer}")
             reply |= answer
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-            own = sum(process.usedGpuMemory for process in processes if process.pid == program.pid)
+            processes += pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+            own = max((process.usedGpuMemory for process in processes if process.pid == program.pid), default=0)
             with trace.open("a") as file:
                 print("figure", own, pynvml.nvmlDeviceGetMemoryInfo(card).used - idle, step[:40], file=file)
 
 
+def plans(folder: Path) -> dict[str, tuple[Sequence[str], Sequence[str], dict[str, str]]]:
+    """Each trace's command, steps and variables."""
+    workload, python = [f"{folder}/gpuslice-workload"], [sys.executable, "-c", PYTHON]
+    takes = [f"take alloc {2 * MIB + 1}", *(f"take {route} {BLOCK}" for route in (*ROUTES, *OTHER_ROUTES))]
+    exported = ["context 0", f"take exported {BLOCK}", f"import {{descriptor}} {BLOCK}", "free 1", "free 2"]
+    return {
+        "routes": (workload, ["context 0", *takes, "info", "free-all", "trim"], {}),
+        "managed": (workload, ["context 0", f"take managed {BLOCK}", "free-all"], {}),
+        "exported": (workload, exported, {}),
+        "torch-native": (python, TRAINING, {"PYTORCH_CUDA_ALLOC_CONF": "backend:native"}),
+        "torch-expandable": (python, TRAINING, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        "vulkan": ([f"{folder}/gpuslice-vulkan"], GRAPHICS, {}),
+        "vulkan-compute": ([f"{folder}/gpuslice-vulkan", "compute"], GRAPHICS, {}),
+        "egl": ([f"{folder}/gpuslice-egl"], GRAPHICS, {}),
+    }
+
+
 def main() -> None:
-    workload, out = [sys.argv[1]], Path(sys.argv[2]).resolve()
+    known, out = plans(Path(sys.argv[1])), Path(sys.argv[2]).resolve()
     pynvml.nvmlInit()
     with tempfile.TemporaryDirectory() as folder:
         recorder = Path(folder, "record.so")
         subprocess.run(["gcc", "-shared", "-fPIC", "-o", recorder, Path(__file__).with_name("record.c")], check=True)
-
-        takes = [f"take alloc {2 * MIB + 1}", *(f"take {route} {BLOCK}" for route in (*ROUTES, *OTHER_ROUTES))]
-        record(recorder, out / "routes.trace", workload, ["context 0", *takes, "info", "free-all", "trim"])
-        managed = ["context 0", f"take managed {BLOCK}", "free-all"]
-        record(recorder, out / "managed.trace", workload, managed)
-        exported = ["context 0", f"take exported {BLOCK}", f"import {{descriptor}} {BLOCK}", "free 1", "free 2"]
-        record(recorder, out / "exported.trace", workload, exported)
-        for name, setting in (("native", "backend:native"), ("expandable", "expandable_segments:True")):
-            python = [sys.executable, "-c", PYTHON]
-            record(recorder, out / f"torch-{name}.trace", python, TRAINING, PYTORCH_CUDA_ALLOC_CONF=setting)
+        for name in sys.argv[3:] or known:
+            command, steps, variables = known[name]
+            record(recorder, out / f"{name}.trace", command, steps, **variables)
 
 
 if __name__ == "__main__":
