@@ -35,7 +35,7 @@ def measure(tenant: Tenant, stage: Stage) -> Iterator[Row]:
         raise Skipped(tenant.missing if REAL else "graphics need a real GPU")
     bare = opened(tenant.on_host(stage.machine))
     before = stage.card_used()
-    sliced = opened(tenant.bundle(stage.machine, memory=LIMIT, devices=stage.machine.first_in_cuda.uuid).launch())
+    sliced = opened(tenant.bundle(stage.machine, memory="2Gi", devices=stage.machine.first_in_cuda.uuid).launch())
     context = (stage.card_used() - before) / MiB
 
     times = in_turns(5, {"bare": partial(batch_ms, bare), "gpuslice": partial(batch_ms, sliced)})
