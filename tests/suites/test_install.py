@@ -268,3 +268,11 @@ def test_a_whole_template_gets_the_handler_in_the_version_that_it_states(root, v
 def test_a_template_that_would_not_be_read_is_refused(root, name):
     root.write(f"{K3S}/config-v3.toml.tmpl", '{{ template "base" . }}\n')
     assert "would not read" in refusal(root, "k3s", f"--engine-config=/{K3S}/{name}")
+
+
+def test_a_version_in_quotes_is_refused_in_an_import_and_in_k0ss_config(root):
+    root.write("etc/containerd/config.toml", 'version = 3\nimports = ["more.toml"]\n')
+    root.write("etc/containerd/more.toml", '\nversion = "2"\n')
+    assert "more.toml, line 2: version" in refusal(root, "containerd")
+    root.write(K0S, '# k0s_managed=true\nversion = "3"\n')
+    assert "containerd.toml, line 2: version" in refusal(root, "containerd", f"--engine-config=/{K0S_DROP_IN}")

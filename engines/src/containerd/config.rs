@@ -65,6 +65,7 @@ impl Config {
 
     /// The config's version. `None` is a file that names none and would mean the same as version 2.
     pub fn version(&self) -> Result<Option<u64>> {
+        self.parts[1..].iter().try_for_each(|part| stated_version(&part.file).map(drop))?;
         let Part { file, settings } = self.main();
         let at = |key: &str| {
             let line = file.text.lines().position(|line| line.trim_start_matches([' ', '\t', '[']).starts_with(key));
@@ -143,6 +144,16 @@ impl Config {
         let disabled = self.parts.iter().filter_map(|part| part.settings["disabled_plugins"].as_array()).flatten();
         disabled.filter_map(Value::as_str).any(|name| name == cri_plugin(2) || name == cri_plugin(3))
     }
+}
+
+/// The `version` of a file that is not the main one, but decides which table is read.
+pub fn stated_version(file: &Source) -> Result<Option<u64>> {
+    let version = &toml::parse(file)?["version"];
+    if !version.is_null() && !version.is_u64() {
+        let line = file.text.lines().position(|line| line.trim_start().starts_with("version"));
+        bail!(file.fault_on(line.map_or(1, |index| index + 1), &format!("version = {version} is no number")));
+    }
+    Ok(version.as_u64())
 }
 
 /// Lays `over` on `base`: tables key by key, anything else whole.

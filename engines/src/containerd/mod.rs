@@ -45,8 +45,7 @@ impl Editor for Containerd {
         let stated_version = config.version()?;
         let k0s = generated::k0s_config_of(files, main)?;
         // Version 2 is the one that containerd 1.x and 2.x both read.
-        let new_version =
-            k0s.as_ref().map(toml::parse).transpose()?.and_then(|k0s| k0s["version"].as_u64()).unwrap_or(2);
+        let new_version = k0s.as_ref().map(config::stated_version).transpose()?.flatten().unwrap_or(2);
         let version = match stated_version {
             None if k0s.is_some() => new_version.min(3),
             stated => config.handlers_version(stated.unwrap_or(2)),
