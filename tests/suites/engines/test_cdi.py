@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness import driver_files
 from harness.common import BIN, GiB, eventually
 from harness.engines import Container, Docker, Podman
 from harness.engines.checks import ANNOTATION, LIMIT, PROBE, VARIABLE, assert_limited, assert_released, replies, traces
@@ -157,6 +158,17 @@ def test_a_stale_spec_is_refused_and_is_a_fault_until_it_is_refreshed(host, shim
         host.call([BIN / "gpuslice", "install", "cdi", "--refresh"])
         assert finding(host)["status"] == "ok"
         assert replies(docker.run(on(0, env=VARIABLE), *PROBE))[1]["total"] == 2 * GiB
+
+
+def test_libraries_that_come_later_need_a_new_spec_and_an_images_requirements_hold(host):
+    docker = bare_docker(host)
+    host.gpuslice("install", "cdi")
+    driver_files.complete(host.machine)
+    assert "the driver has changed" in refusal(docker, on(0, env=VARIABLE))
+    host.gpuslice("install", "cdi")
+    shown = docker.run(on(0, env=VARIABLE), "ls", "/etc/.gpuslice-driver").stdout.split()
+    assert {*driver_files.GRAPHICS, *driver_files.BASE} <= set(shown)
+    assert "cuda>=99.0" in refusal(docker, on(0, env={**VARIABLE, "NVIDIA_REQUIRE_CUDA": "cuda>=99.0"}))
 
 
 def test_the_spec_holds_nothing_that_a_reboot_changes(host):
