@@ -77,12 +77,13 @@ pub struct Model {
     pub recipes: Vec<CopyRecipe>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Halt {
     since: u64,
     /// From when it has had work to do.
     wanted_since: Option<u64>,
     has_left: bool,
+    has_looked_for_rdma: bool,
 }
 
 impl Swap {

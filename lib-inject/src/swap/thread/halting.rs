@@ -34,7 +34,7 @@ impl Step<'_> {
             return true;
         }
         self.gate.hold();
-        self.swap.halt = Some(Halt { since: self.now, wanted_since: Some(self.now), has_left: false });
+        self.swap.halt = Some(Halt { since: self.now, wanted_since: Some(self.now), ..Halt::default() });
         if let Err(why) = self.set_closed(true) {
             self.account.region.error(format_args!("cannot stop this process's work to swap it out: {why}"));
             self.resume();
@@ -45,7 +45,7 @@ impl Step<'_> {
         if self.has_unfinished_work() || self.borrowing.has_waiting_calls() {
             self.saw_work();
         } else {
-            self.swap.halt = Some(Halt { since: self.now, wanted_since: None, has_left: false });
+            self.swap.halt = Some(Halt { since: self.now, wanted_since: None, ..Halt::default() });
             self.watch.idleness.answered(self.now, false, self.loan.crowded);
         }
         self.watch.ask_again_at = self.now + POLL_NS;

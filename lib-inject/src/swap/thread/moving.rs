@@ -125,7 +125,10 @@ impl Step<'_> {
     /// Halts the process, and says whether its blocks may then be copied and freed.
     fn may_move(&mut self) -> bool {
         let is_halted = self.halt();
-        self.swap.keeps_all |= rdma::may_have_memory();
+        // Once for each halt, since it can be slow. Whoever begins later sends a request that wakes the process.
+        if self.swap.halt.as_mut().is_some_and(|halt| !core::mem::replace(&mut halt.has_looked_for_rdma, true)) {
+            self.swap.keeps_all |= rdma::may_have_memory();
+        }
         is_halted && !self.swap.keeps_all
     }
 
