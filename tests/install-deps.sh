@@ -94,13 +94,16 @@ if [[ $target == test ]]; then
     need binutils command -v readelf
     need bubblewrap command -v bwrap
     need default-jre-headless command -v java
+    need e2fsprogs command -v mke2fs
     need git
     need iproute2 command -v ip
     need libjemalloc2 has_library libjemalloc.so.2
     need libtcmalloc-minimal4 has_library libtcmalloc_minimal.so.4
+    need mmdebstrap
     need musl-tools command -v musl-gcc
     need openssl
     need patch
+    need qemu-system-x86 command -v qemu-system-x86_64
     need systemd command -v systemd-analyze
     need tmux
     need strace

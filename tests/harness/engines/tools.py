@@ -23,6 +23,8 @@ _DEBIAN = {
     "podman": "bookworm podman conmon golang-github-containers-common libgpgme11 libsubid4 libassuan0 libgpg-error0 "
     "libdevmapper1.02.1 libglib2.0-0",
     "prometheus": "trixie prometheus promtool",
+    # One of the releases that tell systemd only of the device nodes in /dev/char.
+    "runc-1.1.5": "bookworm runc",
     "busybox": "bookworm busybox-static",
     "glibc-2.31": "bullseye bash libtinfo6 libc6 libgcc-s1",
     "musl": "bookworm musl musl-dev",
