@@ -19,7 +19,7 @@ const SWAPPED_POLL_NS: u64 = 20 * MS;
 /// It takes a whole step only after so many looks.
 const LOOKS_PER_STEP: usize = 20;
 const CROWDED_POLL_NS: u64 = 5 * MS;
-/// A context is taken to be whole once its memory has kept its size for this long.
+/// An engine is made once the process's memory has kept its size for this long, so that it holds up no context.
 const CONTEXT_MADE_NS: u64 = 60 * MS;
 
 pub fn run(account: &Account, gate: &Gate, swap: &Mutex<Swap>) -> ! {
