@@ -43,7 +43,7 @@ pub(crate) fn read(spec: &Spec, via: Via, in_pod: bool) -> Result<Grant> {
     let written_by_tenant = if in_pod { Grant::Claimed } else { Grant::Given };
 
     // As in the toolkit, the first of these three that names any device is the only one that counts.
-    let annotated = toolkit.map(|toolkit| in_lists(toolkit.annotations(spec).map(|(_, list)| list)));
+    let annotated = toolkit.map(|toolkit| toolkit.in_annotations(spec));
     if let Some(names) = annotated.filter(|names| !names.is_empty()) {
         return Ok(parse("the CDI annotation", &names)?.map_or(unnamed, written_by_tenant));
     }

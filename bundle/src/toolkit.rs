@@ -22,6 +22,8 @@ pub struct Toolkit {
     pub accepts_mounts: bool,
     /// Of the annotations that name CDI devices.
     pub annotation_prefixes: Vec<String>,
+    /// It ignores all of those annotations unless each name in them has its kind, as in the mode `auto`.
+    pub needs_kinds: bool,
     /// Variables that it reads in place of `NVIDIA_VISIBLE_DEVICES`, if the container has any.
     pub swarm_variables: Vec<String>,
 }
@@ -31,6 +33,7 @@ pub(crate) static ACCEPTS_ALL: Toolkit = Toolkit {
     accepts_variables: true,
     accepts_mounts: true,
     annotation_prefixes: Vec::new(),
+    needs_kinds: false,
     swarm_variables: Vec::new(),
 };
 
@@ -63,11 +66,17 @@ impl Toolkit {
         spec.annotations.iter().filter(|(name, _)| self.annotation_prefixes.iter().any(|start| name.starts_with(start)))
     }
 
+    /// The devices that it would read from annotations.
+    pub fn in_annotations<'a>(&self, spec: &'a Spec) -> Vec<&'a str> {
+        let names = in_lists(self.annotations(spec).map(|(_, list)| list));
+        let has_kind = |name: &&str| name.split_once('=').is_some_and(|(kind, _)| kind.contains('/'));
+        if self.needs_kinds && !names.iter().all(has_kind) { Vec::new() } else { names }
+    }
+
     /// Whether the container asks for more than cards and their driver, in a way that the toolkit would accept.
     pub fn is_asked_for_more(&self, spec: &Spec) -> bool {
         let list = |name| in_lists(spec.variables.get(name));
         FEATURES.iter().any(|name| list(*name) == ["enabled"])
-            || list("NVIDIA_DRIVER_CAPABILITIES").contains(&"display")
             || (self.reads_variables(spec) && list("NVIDIA_IMEX_CHANNELS").iter().any(|channel| *channel != "all"))
             || (self.accepts_mounts && spec.mounts.iter().filter_map(in_mount).any(|name| name.starts_with("imex/")))
     }
@@ -98,8 +107,9 @@ pub fn in_mount(mount: &Mount) -> Option<String> {
 
 /// The GPU that a device's name stands for: `0` for `nvidia.com/gpu=0`. Other kinds of device have numbers too.
 pub fn gpu(name: &str) -> Option<&str> {
+    let is_nvidias = |kind: &str| kind.ends_with("nvidia.com/gpu") || kind.contains("nvidia.com/gpu.");
     match name.split_once('=') {
-        Some((kind, device)) => (kind.ends_with("nvidia.com/gpu") || kind == "gpuslice.dev/gpu").then_some(device),
+        Some((kind, device)) => (is_nvidias(kind) || kind == "gpuslice.dev/gpu").then_some(device),
         None => (!name.starts_with("imex/")).then_some(name),
     }
 }

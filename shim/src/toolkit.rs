@@ -65,6 +65,7 @@ impl NextToolkit {
             accepts_variables: accepts("envvar-when-unprivileged").unwrap_or(true),
             accepts_mounts: accepts("as-volume-mounts").unwrap_or(false),
             annotation_prefixes: prefixes,
+            needs_kinds: mode == "auto",
             swarm_variables: swarm.filter(|name| !name.is_empty()).map(String::from).collect(),
         };
         Self { accepts, edits_bundle: false, only_cdi: mode == "cdi", fault: None }

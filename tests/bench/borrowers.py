@@ -33,6 +33,8 @@ IDLE_SECONDS = 10
 class Borrowers(Crowd):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
+        # With a context, each would have a thread that copies in the simulator, and thousands of those fill the CPUs.
+        self._template.spec["process"]["args"][-3:] = ["device 0", f"take unmapped {64 * MiB}", "-"]
         self._template.spec["annotations"] |= {
             "gpuslice.dev/memory": f"{2 * RESERVE // MiB}Mi",
             "gpuslice.dev/reserve": f"{RESERVE // MiB}Mi",
@@ -95,7 +97,7 @@ def idle_shares(small: Host, large: Host) -> tuple[float, float]:
 
 def borrowers(_stage: Stage) -> Iterator[Row]:
     if REAL:
-        raise Skipped(f"needs the simulated driver, for {GROWTH * FEW} contexts")
+        raise Skipped(f"needs the simulated driver, for {GROWTH * FEW} borrowers")
     with ExitStack() as cleanup:
         small, large = Host(cleanup, FEW), Host(cleanup, GROWTH * FEW)
         yield from growth("a wake that must make room", "ms", FEW, "borrowers", pairs(Host.wake, small, large))

@@ -42,6 +42,19 @@ def test_an_older_compat_driver_loses_after_ldconfig_too(machine, folder):
     assert oci.is_held_to(bundle.exec(), 2 * GiB)
 
 
+@pytest.mark.simulated("it needs a driver whose libraries the test adds")
+def test_mesas_glx_is_not_covered_through_its_link(machine):
+    driver_files.complete(machine)
+    bundle = machine.bundle(memory="1Gi")
+    bundle.add_program("cat")
+    write(bundle.rootfs / USUAL / "libGLX_mesa.so.0", "Mesa")
+    (bundle.rootfs / USUAL / "libGLX_indirect.so.0").symlink_to("libGLX_mesa.so.0")
+    oci.set_variables(bundle, NVIDIA_DRIVER_CAPABILITIES="all")
+    bundle.start()
+
+    assert bundle.call("exec", bundle.id, "cat", f"/{USUAL}/libGLX_mesa.so.0").stdout == "Mesa"
+
+
 def with_compat(machine, branches=None):
     """Its compat driver is the simulated libcuda with a mark at its end."""
     bundle = machine.bundle(memory="2Gi")
@@ -84,6 +97,17 @@ def test_a_compat_driver_meets_the_requirement_of_its_cuda(new_machine):
     oci.set_variables(bundle, NVIDIA_REQUIRE_CUDA="cuda>=13.1")
 
     assert oci.is_held_to(bundle.start(), 2 * GiB)
+
+
+@on_535
+def test_a_compat_driver_is_no_way_to_write_to_the_image(new_machine):
+    bundle = with_compat(new_machine("--driver-version", "535.183.01"))
+    bundle.add_program("sh")
+    bundle.start()
+
+    written = bundle.call("exec", bundle.id, "sh", "-c", "echo >>/dev/gpuslice-driver/lib/libcuda.so.1", check=False)
+
+    assert "Read-only" in written.stderr
 
 
 def requiring(machine, **variables):

@@ -165,6 +165,31 @@ def test_a_container_that_asks_for_an_imex_channel_gets_its_driver_from_the_tool
     assert not any("libcuda" in place for place in destinations(bundle))
 
 
+def test_the_capability_display_leaves_nothing_to_the_toolkit(machine):
+    toolkit.install(machine)
+    bundle = machine.bundle(memory="2Gi")
+    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES="all", NVIDIA_DRIVER_CAPABILITIES="graphics,display")
+    toolkit.create(machine, bundle)
+
+    assert variable(bundle) == "void"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "visible"), [("imex/0", "all"), (None, "nvidia.com/gpu.noncoherent=0"), ("1", "0")]
+)
+def test_a_card_that_the_toolkit_would_give_gets_the_default_request(machine, annotation, visible):
+    toolkit.install(machine)
+    machine.configure(default_request={"memory": "2Gi"})
+    bundle = machine.bundle()
+    if annotation:
+        bundle.spec.setdefault("annotations", {})["cdi.k8s.io/a"] = annotation
+    oci.set_variables(bundle, NVIDIA_VISIBLE_DEVICES=visible)
+    tenant = toolkit.create(machine, bundle)
+
+    assert cards(tenant) == [machine.cards[0].uuid]
+    assert oci.is_held_to(tenant, 2 * GiB)
+
+
 @pytest.mark.parametrize("way", ["annotation", "variable", "swarm"])
 def test_of_the_devices_that_it_is_asked_for_the_toolkit_adds_all_but_gpus(machine, way):
     toolkit.install(machine, 'swarm-resource = "DOCKER_RESOURCE_GPU"')

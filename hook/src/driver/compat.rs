@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::mounted::Mounted;
 use crate::elf;
-use crate::mounts::{Tree, link};
+use crate::mounts::{self, Tree, link};
 use crate::rootfs::Rootfs;
 
 pub const FOLDER: &str = "/usr/local/cuda/compat";
@@ -61,7 +61,8 @@ impl Compat {
             };
             let name = mounted.libraries.iter().find(is_soname).unwrap_or(file).clone();
             let Some(library) = rootfs.open_plain(Path::new(FOLDER).join(file)) else { continue };
-            rootfs.mount(Tree::of_file(library)?, &mounted.folder.join(&name))?;
+            // The runtime makes the root read-only later, and that would not reach this mount.
+            mounts::make_read_only(&rootfs.mount(Tree::of_file(library)?, &mounted.folder.join(&name))?)?;
             if !mounted.has(&name) {
                 mounted.libraries.push(name);
             }

@@ -35,11 +35,19 @@ pub fn cover(rootfs: &Rootfs, spec: &Spec, names: &[&String], cached: &[Entry], 
         for name in names {
             let path = folder.join(name);
             // A newer compat driver in a folder of the image's choice, or a wrapper, is meant to come first.
-            if rootfs.open_plain(&path).is_some_and(|file| *folder == usual || is_stale(&file, in_use)) {
+            let is_wrong = |file: File| is_one_of(&file, name) && (*folder == usual || is_stale(&file, in_use));
+            if rootfs.open_plain(&path).is_some_and(is_wrong) {
                 or_log(&path, rootfs.cover(&path, &Path::new(SHOWN).join(name)));
             }
         }
     }
+}
+
+/// A link may lead to another maker's library, as `libGLX_indirect.so.0` does to Mesa's.
+fn is_one_of(file: &File, name: &str) -> bool {
+    let stem = name.split(".so").next().unwrap_or(name);
+    fs::read_link(link(file))
+        .is_ok_and(|path| path.file_name().is_some_and(|own| own.to_string_lossy().starts_with(stem)))
 }
 
 /// Empty, as a mount point that was committed, or of an older driver, which cannot work with a newer module.
