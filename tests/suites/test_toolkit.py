@@ -178,7 +178,7 @@ def test_the_capability_display_leaves_nothing_to_the_toolkit(machine):
     ("annotation", "visible"), [("imex/0", "all"), (None, "nvidia.com/gpu.noncoherent=0"), ("1", "0")]
 )
 def test_a_card_that_the_toolkit_would_give_gets_the_default_request(machine, annotation, visible):
-    toolkit.install(machine)
+    toolkit.install(machine, mode="auto")
     machine.configure(default_request={"memory": "2Gi"})
     bundle = machine.bundle()
     if annotation:
