@@ -35,6 +35,13 @@ impl Round<'_> {
                 self.take_back_slack(&self.by_card[index].clone(), card.changed);
             }
         }
+        // A new guarantee and the guard count one that must leave at all that it was granted, and this one may for long.
+        for tenant in 0..self.tenants.len() {
+            let has_slack = |seat: &Seat| seat.allowance.total > seat.wanted.total.max(seat.reserve());
+            if self.tenants[tenant].memory.turns.is_stuck && self.seats_of(tenant).iter().any(has_slack) {
+                self.take_back_slack(&self.outcomes[tenant].seats.clone().collect::<Vec<_>>(), Moment::ZERO);
+            }
+        }
     }
 
     pub(super) fn answer_asks(&mut self) {

@@ -4,6 +4,7 @@
 //! and each that is named, and calls it again until it asks for nothing. Room that one call takes away is only given
 //! out by the next, which has seen that the tenant did not use it meanwhile.
 
+mod belief;
 mod cards;
 mod decision;
 mod following;

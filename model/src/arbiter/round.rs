@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpuslice_region::swap::{Amounts, GpuLoan, Loan, Shortage};
 
+use super::belief::set_first_ceilings;
 use super::cards::Card;
 use super::decision::Decision;
 use super::pool::{Holding, Load, Pool};
@@ -117,8 +118,11 @@ impl<'a> Round<'a> {
     pub fn new(world: &'a World, tenants: &'a mut [Tenant]) -> Self {
         let (mut seats, mut by_card) = (Vec::with_capacity(tenants.len()), vec![Vec::new(); world.cards.len()]);
         let mut outcomes = Vec::with_capacity(tenants.len());
+        let mut doubts = Vec::new();
+        set_first_ceilings(world, tenants);
         for (index, tenant) in tenants.iter_mut().enumerate() {
             let first = seats.len();
+            doubts.extend(tenant.doubt_what_stays(world.now).map(|until| (index, until)));
             for &part in &tenant.parts {
                 by_card[part.card].push(seats.len());
                 seats.push(seat(index, tenant, part));
@@ -128,7 +132,12 @@ impl<'a> Round<'a> {
             outcomes.push(Outcome { seats: first..seats.len(), ..Outcome::default() });
         }
         let is_contested = vec![false; world.cards.len()];
-        Self { world, tenants, seats, by_card, outcomes, is_contested, decision: Decision::default() }
+        let mut round = Self { world, tenants, seats, by_card, outcomes, is_contested, decision: Decision::default() };
+        for (index, until) in doubts {
+            round.outcomes[index].is_reread = world.now >= until;
+            round.look_again(until);
+        }
+        round
     }
 
     pub fn seats_of(&self, tenant: usize) -> &[Seat] {
@@ -206,23 +215,11 @@ impl<'a> Round<'a> {
 }
 
 fn seat(index: usize, tenant: &Tenant, part: Part) -> Seat {
-    let GpuLoan { allowance, shortage } = tenant.loan.gpus[part.position];
-    let (limit, before) = (Amounts::all(part.limit.0), allowance.zip(Amounts::all(part.lending.reserve), u64::max));
-    let known = tenant.memory.ceilings.iter().find(|(position, _)| *position == part.position);
-    let ceiling = known.map(|(_, ceiling)| ceiling.zip(before, u64::max));
+    let (before, held) = (tenant.allowed(part), tenant.held(part));
     let report = tenant.report.as_ref().map(|report| report.gpus[part.position]);
-    let sound = |amounts: Amounts| if part.lending.swaps { amounts } else { Amounts::all(amounts.total) };
-    // A claim to more than it was ever allowed would take room from the others, and the guard would see nothing.
-    let held = report.map_or(ceiling.unwrap_or(before), |report| {
-        let mut most = ceiling.unwrap_or(limit);
-        // The guard cannot tell how much of what it was granted one that must leave still has, and takes its word.
-        if tenant.loan.must_leave {
-            most.resident = most.total;
-        }
-        let held = sound(report.standing).zip(most, u64::min);
-        if part.lending.swaps { Amounts { fixed: held.fixed.min(held.resident), ..held } } else { held }
-    });
-    let asked = report.filter(|_| tenant.is_waiting()).map(|report| sound(report.wanted).zip(limit, u64::min));
+    let asked = report.filter(|_| tenant.is_waiting());
+    let asked = asked.map(|report| part.sound(report.wanted).zip(Amounts::all(part.limit.0), u64::min));
+    let shortage = tenant.loan.gpus[part.position].shortage;
 
     // What it took before it saw a lower loan, or before it had to ask, stays its own unless it was told to leave.
     let mut allowance = before.zip(held, u64::max);

@@ -47,6 +47,8 @@ pub struct Part {
 pub struct Memory {
     /// By position, the most that it can have come by honestly.
     pub(super) ceilings: Vec<(usize, Amounts)>,
+    /// It says that more cannot move than it was allowed. A report from this time on that still says so is believed.
+    pub(super) stays_from: Option<Moment>,
     pub(super) first_seen: Option<Moment>,
     pub(super) has_had_loan: bool,
     /// Since when it has asked for memory that it is neither granted nor refused.

@@ -195,6 +195,55 @@ fn a_claim_to_the_whole_card_counts_only_for_what_was_lent() {
 }
 
 #[test]
+fn nor_does_a_new_arbiter_lend_it_the_whole_card() {
+    let mut host = host_with(16, &[1, 7]);
+    host.programs[0].lie = Some(Amounts::all(16 * GIB));
+    host.restart();
+    host.run(1000);
+    assert!(host.tenants[0].loan.gpus[0].allowance.resident <= 9 * GIB, "{host}");
+    assert!(host.programs[1].is_whole() && host.ask(1) < 10);
+}
+
+#[test]
+fn a_new_arbiter_believes_what_was_taken_before_a_loan_fell() {
+    let mut host = host_with(16, &[8, 7]);
+    host.tenants[0].loan.gpus[0].allowance = Amounts { total: GIB, resident: GIB, fixed: RESIDUE };
+    host.restart();
+    host.run(10);
+    assert_eq!(host.tenants[0].loan.gpus[0].allowance, host.programs[0].shares[0].has);
+}
+
+#[test]
+fn memory_that_can_no_longer_move_has_a_neighbour_refused_and_not_kept_waiting() {
+    let mut host = host_with(16, &[10]);
+    (host.programs[0].shares[0].has.fixed, host.programs[0].has_rung) = (10 * GIB, true);
+    host.run(200);
+    let late = host.load(10, Normal);
+    assert_eq!((host.resident(late), host.programs[late].refusal), (6 * GIB - 256 * MIB, Some(Shortage::Card)));
+}
+
+#[test]
+fn memory_that_seems_unable_to_move_for_a_moment_is_not_lent_as_such() {
+    let mut host = host_with(16, &[10]);
+    let before = host.tenants[0].loan;
+    (host.programs[0].lie, host.programs[0].has_rung) = (Some(Amounts::all(10 * GIB)), true);
+    host.tick();
+    host.programs[0].lie = None;
+    host.run(1000);
+    assert_eq!(host.tenants[0].loan, before);
+}
+
+#[test]
+fn a_stopped_borrower_that_is_told_to_leave_loses_its_slack() {
+    let mut host = host_with(24, &[1, 10, 10]);
+    (host.programs[0].is_stopped, host.tenants[0].loan.gpus[0].allowance.total) = (true, 8 * GIB);
+    host.guarantee(0, 4);
+    host.run(3000);
+    assert!(host.tenants[0].loan.must_leave);
+    assert_eq!(host.tenants[0].loan.gpus[0].allowance.total, GIB);
+}
+
+#[test]
 fn when_the_driver_refuses_more_room_is_made_and_failing_that_the_waiter_says_why() {
     let mut host = host_with(16, &[6, 6, 6]);
     host.suspend(0, true);
