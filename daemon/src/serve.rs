@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use gpuslice_host::config::{Config, GuardAction};
+use gpuslice_model::moment::Moment;
 use gpuslice_model::{Error, Result};
 use nix::sys::signal::{SigSet, Signal};
 
@@ -37,6 +38,7 @@ pub fn run(
         findings: Mutex::default(),
         sweep: Mutex::new(Health::new("the reader of the ledgers")),
         arbiter: Mutex::new(Health::new("the arbiter")),
+        settled: Mutex::new(Moment::ZERO),
         roles: Mutex::default(),
         scraping: Arc::default(),
     });

@@ -8,6 +8,7 @@ use gpuslice_host::daemon::roles::{Role, Roles};
 use gpuslice_host::snapshot::Driver;
 use gpuslice_host::store::Store;
 use gpuslice_model::Result;
+use gpuslice_model::moment::Moment;
 use gpuslice_model::units::Bytes;
 
 use crate::guard::Findings;
@@ -24,6 +25,9 @@ pub struct Daemon {
     pub findings: Mutex<Findings>,
     pub sweep: Mutex<Health>,
     pub arbiter: Mutex<Health>,
+    /// This daemon's arbiter has dealt with each record and loan from before this time: a loan that it has not raised
+    /// again covers all that an honest tenant has.
+    pub settled: Mutex<Moment>,
     /// One for all threads, since closing any descriptor of the file would end every role.
     pub roles: Mutex<Option<Roles>>,
     /// Scrapes take turns, so that many at once take no more memory than one.

@@ -40,7 +40,8 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         waits_for(NVML);
         let readings = guard.read(nvml, &cache.inventory.cards);
         waits_for(STATE);
-        let judged = guard.judge(readings, acts);
+        let settled = *lock(&daemon.settled);
+        let judged = guard.judge(readings, settled, acts);
         // Slices start once the role is taken, so that comes after a look: they are watched from their first byte.
         let has_role = daemon.take_role(Role::Guard, Role::Operator);
         let acted = std::mem::replace(&mut acts, has_role == Ok(true));

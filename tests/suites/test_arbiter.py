@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import OUT_OF_MEMORY, TIMEOUT, MiB, eventually
+from harness import BIN, OUT_OF_MEMORY, TIMEOUT, MiB, eventually
 from harness.borrowing import UNIT
 from harness.daemon import Daemon, verdicts
 from harness.swap_data import (
@@ -123,6 +123,67 @@ def test_a_borrower_that_only_claims_to_have_left_is_killed_and_the_waiter_gets_
         assert [
             (event["kind"], event["id"]) for event in eventually(lambda: verdicts(lender.machine), "it is told")
         ] == [("killed", liar.id)]
+
+
+@pytest.mark.simulated("the guard's decision does not depend on the card")
+def test_a_borrower_that_claims_to_have_left_only_for_a_moment_is_killed(new_machine):
+    with lending(new_machine) as lender:
+        liar, _ = with_data(lender, "liar")
+        os.kill(pid := workload_pid(liar), signal.SIGSTOP)
+        suspend = lender.machine.start([BIN / "gpuslice", "suspend", liar.id]).process
+        with slice_file(pid, "swap").open("r+b", buffering=0) as file:
+            truth = os.pread(file.fileno(), 16, FIRST_SWAPPED)
+            movable = truth[8:]
+
+            def is_killed():
+                # Too short for the guard's three looks. It is said again in case the arbiter missed it.
+                os.pwrite(file.fileno(), movable, FIRST_SWAPPED)
+                time.sleep(0.05)
+                os.pwrite(file.fileno(), truth, FIRST_SWAPPED)
+                time.sleep(1)
+                return liar.process.poll() is not None
+
+            eventually(is_killed, "the guard acts")
+
+        assert liar.process.returncode == 128 + signal.SIGKILL
+        suspend.wait(TIMEOUT)
+
+
+@pytest.mark.simulated("it needs a card of a known size")
+def test_no_guarantee_begins_in_the_room_of_a_borrower_that_has_ruined_its_ledger(new_machine):
+    with lending(new_machine, "--cards", f"{ROOM_FOR_TWO // MiB}Mi") as lender:
+        lender.machine.configure(placement={"headroom": "0", "min_memory": "32Mi"})
+        liars = [with_data(lender, name)[0] for name in ("first", "second")]
+        pids = [workload_pid(liar) for liar in liars]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        guaranteed = lender.guaranteed("guaranteed", 4 * UNIT)
+        eventually(lambda: lender.machine.json("gpus")[0]["memory_reserved_bytes"], "it has reserved")
+        guaranteed.send("status")
+
+        for pid in pids:
+            with slice_file(pid, "ledger").open("r+b", buffering=0) as ledger:
+                ledger.write(bytes(16))
+
+        assert not guaranteed.has_answered(within=LOOKS)
+        lender.end(liars)
+        guaranteed.receive()
+        assert guaranteed.with_context().can_take(DATA)
+
+
+@pytest.mark.simulated("it needs a card of a known size")
+def test_slices_with_no_memory_are_held_to_the_card_together(new_machine):
+    with lending(new_machine, "--cards", f"{ROOM_FOR_TWO // MiB}Mi") as lender:
+        honest, rogue = (lender.machine.run(compute=100) for _ in range(2))
+        rogue.do("forge")
+        # This takes back what the rogue was lent ahead of need, and leaves the card free.
+        honest.do("free", honest.with_context().take(7 * UNIT))
+        time.sleep(LOOKS)
+
+        rogue.with_context().send("take", "alloc", 4 * UNIT)
+
+        assert rogue.process.wait(TIMEOUT) == 128 + signal.SIGKILL
+        assert honest.can_take(7 * UNIT)
 
 
 @pytest.mark.whole_card

@@ -261,7 +261,8 @@ def test_an_offender_is_seen_at_once_while_a_neighbours_policy_cannot_be_publish
 @pytest.mark.simulated(ONCE_IS_ENOUGH)
 def test_in_a_slice_with_no_memory_an_offender_dies_only_once_it_takes_what_is_reserved(machine):
     Daemon(machine)
-    limited = machine.run(compute=50, devices=0).with_context()
+    # Beside another slice with no `memory`, it would be held to its loan.
+    limited = machine.run(memory="1Gi", compute=50, devices=0).with_context()
     rogue = round_the_limiter(machine.run(compute=50, devices=0))
     rogue.do("free", rogue.take(12 * GiB))
     rogue.take(2 * GiB)

@@ -24,7 +24,7 @@ use super::host_memory::SwapLimit;
 use super::inbox::{Inbox, Message};
 use super::records::Records;
 use super::space::Allocator;
-use crate::shared::Daemon;
+use crate::shared::{self, Daemon};
 
 /// Deciding takes two or three rounds. After so many, whoever else has rung is heard first.
 const MAX_ROUNDS: usize = 8;
@@ -86,6 +86,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn work_until(&mut self, end: Moment) -> Result<()> {
+        let began = clock::now();
         loop {
             let due = self.clients.iter().filter_map(Client::due).chain(self.next).chain(self.allocator.due()).min();
             let has_mail = self.inbox.wait(due.map_or(end, |due| due.min(end)));
@@ -94,6 +95,10 @@ impl<'a> Session<'a> {
                 self.wake(now)?;
             }
             if now >= end {
+                let has_read_all = self.clients.iter().all(|client| client.swap_file().is_some());
+                if has_read_all && self.next.is_none_or(|next| next > now) {
+                    *shared::lock(&self.daemon.settled) = began;
+                }
                 return Ok(());
             }
         }

@@ -4,6 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use gpuslice_host::status::{Observer, SliceStatus};
 use gpuslice_host::store::{Store, loan};
+use gpuslice_host::{clock, process};
+use gpuslice_model::lending::Lenders;
+use gpuslice_model::moment::Moment;
 use gpuslice_model::slice::Slice;
 use gpuslice_model::units::{Bytes, HostPid};
 use gpuslice_model::unreserved::Limits;
@@ -55,6 +58,7 @@ impl Watch {
         store: Store,
         reading: &Reading,
         owners: &'a Owners,
+        settled: Moment,
     ) -> Option<(Vec<&'a Slice>, Evidence)> {
         let [before, after] = reading.used;
         let swaps = |pid| owners.of(pid).is_some_and(|owner| owners.slices[owner].is_borrower());
@@ -63,15 +67,26 @@ impl Watch {
         for (&pid, &seen) in &reading.processes {
             by_owner.entry(owners.of(pid)).or_default().push((pid, seen));
         }
-        let limits = Limits::new(&owners.slices);
+        let (limits, lenders) = (Limits::new(&owners.slices), Lenders::new(&owners.slices));
         let present = owners.slices.iter().enumerate().filter_map(|(owner, slice)| {
             let position = slice.gpus.iter().position(|gpu| gpu.uuid == reading.card)?;
             let (gpu, processes) = (&slice.gpus[position], by_owner.remove(&Some(owner)).unwrap_or_default());
             // One whose loan cannot be read is held to its limit.
-            let loan = gpu.is_borrower().then(|| loan::read(store, slice)).flatten();
-            let borrowed = loan.map(|loan| Borrowed::new(gpu.guaranteed(), &loan, position, processes.len()));
-            let limit = borrowed.map(|borrowed| borrowed.allowance).or_else(|| limits.most(slice, position));
-            Some(Present { borrowed, ..self.present(slice, position, limit.unwrap_or(NO_LIMIT), processes) })
+            let loan = lenders.of(slice, position).and_then(|_| loan::read(store, slice));
+            let most = limits.most(slice, position).unwrap_or(NO_LIMIT);
+            let Some(loan) = loan else { return Some(self.present(slice, position, most, processes)) };
+            if !gpu.is_borrower() {
+                let lent = Bytes(loan.gpus[position].allowance.total);
+                let present = self.present(slice, position, most.min(lent), processes);
+                // Its ledger is not believed beyond what it was lent, or has kept.
+                return Some(Present { highest_limit: present.allowed.bytes, ..present });
+            }
+            let borrowed = Borrowed::new(gpu.guaranteed(), &loan, position, processes.len());
+            let present = self.present(slice, position, borrowed.allowance, processes);
+            // Each PID namespace has an arbiter of its own.
+            let is_ours = slice.members.iter().all(|member| process::is_visible(&member.holder));
+            let allowed = present.allowed.settle(clock::now(), if is_ours { settled } else { Moment::ZERO });
+            Some(Present { borrowed: Some(borrowed), allowed, ..present })
         });
         let present: Vec<Present> = present.collect();
         self.allowed = Some(present.iter().map(|each| (each.slice.key.clone(), each.allowed)).collect());
@@ -88,13 +103,14 @@ impl Watch {
             let Some(borrowed) = each.borrowed else { return plain };
             // The arbiter too counts one whose ledger cannot be read as keeping what it had.
             let resident = if status.ledger_damaged { sum(&each.processes) } else { plain.charged };
+            self.allowed.get_or_insert_default().insert(each.slice.key.clone(), each.allowed.at_most(resident));
             let borrowed = Borrowed { resident: Some(resident), ..borrowed };
             self.borrowers.insert(each.slice.key.clone(), borrowed);
             let Borrowed { allowance, credible, overhead, resident } =
                 borrowed.since(earlier.get(&each.slice.key).copied(), sum(&each.processes));
             SliceOnCard {
                 kept: allowance + overhead,
-                // What it has kept since before it was a borrower is credible too.
+                // What it has kept from under a higher reserve or loan is credible until the arbiter has seen to it.
                 highest_limit: credible.max(each.allowed.bytes) + overhead,
                 charged: resident.unwrap_or_default() + overhead,
                 ..plain

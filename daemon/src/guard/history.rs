@@ -61,12 +61,14 @@ pub struct Limit {
 pub struct Allowed {
     limit: Limit,
     pub bytes: Bytes,
+    /// When a borrower's limit was first seen to be as low as it is.
+    since: Option<Moment>,
 }
 
 impl Allowed {
     /// For a slice that is new to the guard. `held` is as much of what it holds as it may have been granted.
     pub fn new(limit: Limit, held: Bytes) -> Self {
-        Self { limit, bytes: limit.now.max(held) }
+        Self { limit, bytes: limit.now.max(held), since: None }
     }
 
     /// `seen` may be from before the limit fell, so it counts only from the look after that.
@@ -79,7 +81,19 @@ impl Allowed {
         } else {
             self.bytes.min(seen)
         };
-        Self::new(limit, kept)
+        let has_fallen = limit.shrunk != self.limit.shrunk || limit.now < self.limit.now;
+        Self { since: self.since.filter(|_| !has_fallen), ..Self::new(limit, kept) }
+    }
+
+    /// A borrower keeps nothing from under a higher loan once the arbiter has `settled` the lower one. Its word alone would
+    /// not do, since it can say that it has left, and take that back, between two looks.
+    pub fn settle(self, now: Moment, settled: Moment) -> Self {
+        let since = self.since.unwrap_or(now);
+        Self { since: Some(since), ..if settled > since { self.at_most(Bytes(0)) } else { self } }
+    }
+
+    pub fn at_most(self, held: Bytes) -> Self {
+        Self { bytes: self.bytes.min(held).max(self.limit.now), ..self }
     }
 }
 
@@ -140,6 +154,18 @@ mod tests {
     fn under_a_limit_that_falls_a_slice_keeps_what_it_had_and_never_gets_back_what_it_frees() {
         let looks = [(4000, 2000), (1000, 2000), (1000, 3000), (1000, 3500), (1000, 1500), (1000, 0), (1000, 3000)];
         assert_eq!(allowed(4000, &looks), [4000, 4000, 3000, 3000, 1500, 1000, 1000]);
+    }
+
+    #[test]
+    fn a_borrower_keeps_what_it_had_under_a_higher_loan_only_until_the_arbiter_has_seen_to_it() {
+        let (limit, held) = (|now| Limit { now: Bytes::mib(now), earlier: Bytes(0), shrunk: None }, Bytes::mib(4000));
+        let look = |allowed: &mut Allowed, (now, settled): (u64, u64)| {
+            *allowed = allowed.next(limit(1000), held).settle(Moment(now), Moment(settled));
+            Some(allowed.bytes.whole_mib())
+        };
+        let first = Allowed::new(limit(4000), held).settle(Moment(1), Moment(0));
+        let allowed: Vec<u64> = [(10, 9), (20, 9), (30, 11), (40, 11)].into_iter().scan(first, look).collect();
+        assert_eq!(allowed, [4000, 4000, 1000, 1000]);
     }
 
     #[test]

@@ -24,6 +24,7 @@ use gpuslice_host::process;
 use gpuslice_host::store::Store;
 use gpuslice_model::Result;
 use gpuslice_model::cards::Card;
+use gpuslice_model::moment::Moment;
 use gpuslice_model::slice::{GpuSlice, Slice};
 use gpuslice_model::units::{HostPid, Uuid};
 use owners::Owners;
@@ -107,8 +108,14 @@ impl<'a> Guard<'a> {
         readings
     }
 
-    /// The second half. A guard that may not act, since another does, only keeps its findings.
-    pub fn judge(&mut self, Readings { cards: readings, outcome }: Readings, may_act: bool) -> Result<()> {
+    /// The second half. A guard that may not act, since another does, only keeps its findings. `settled` is
+    /// [`Daemon::settled`](crate::shared::Daemon::settled).
+    pub fn judge(
+        &mut self,
+        Readings { cards: readings, outcome }: Readings,
+        settled: Moment,
+        may_act: bool,
+    ) -> Result<()> {
         let pids: HashSet<HostPid> = readings.iter().flat_map(|reading| reading.processes.keys()).copied().collect();
         self.dying.retain(|&pid| pids.contains(&pid));
         if self.suspicions.values().any(|suspicion| suspicion.is_open() || !suspicion.survivors.is_empty()) {
@@ -119,7 +126,7 @@ impl<'a> Guard<'a> {
         let may_owe = self.watches.values().any(|watch| watch.has_debtor)
             || (self.steady_looks % LIST_EVERY == LIST_EVERY - 1 && self.owners.slices.iter().any(Slice::is_borrower));
         if std::mem::replace(&mut self.looks_again, is_news) || is_news || may_owe || readings != self.last_readings {
-            self.judge_cards(&readings, may_act);
+            self.judge_cards(&readings, settled, may_act);
             (self.last_readings, self.steady_looks) = (readings, 0);
         } else {
             self.steady_looks = self.steady_looks.wrapping_add(1);
@@ -133,12 +140,12 @@ impl<'a> Guard<'a> {
         self.owners.forget();
     }
 
-    fn judge_cards(&mut self, readings: &[Reading], may_act: bool) {
+    fn judge_cards(&mut self, readings: &[Reading], settled: Moment, may_act: bool) {
         let mut earlier = std::mem::take(&mut self.suspicions);
         self.findings.over_limit.clear();
         for reading in readings {
             let watch = self.watches.entry(reading.card).or_default();
-            let Some((slices, card)) = watch.examine(self.store, reading, &self.owners) else { continue };
+            let Some((slices, card)) = watch.examine(self.store, reading, &self.owners, settled) else { continue };
             for (slice, excess) in slices.into_iter().zip(card.excesses()) {
                 let (Some(excess), Some(gpu)) = (excess, slice.on(reading.card)) else { continue };
                 if let Some(pid) = excess.culprit.filter(|&pid| process::is_exiting(pid)) {

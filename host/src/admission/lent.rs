@@ -19,7 +19,8 @@ pub fn held(store: Store, slices: &[Slice], cache: &DeviceCache) -> ByCard {
     read(store, slices, cache, |_| None)
 }
 
-/// With what their loans still let them take.
+/// With what their loans still let them take. One that is told to leave counts at all that it was granted until the
+/// arbiter has seen it go, since only from then on does the guard hold it to its word.
 pub fn held_or_allowed(store: Store, slices: &[Slice], cache: &DeviceCache) -> ByCard {
     read(store, slices, cache, |slice| loan::read(store, slice))
 }
@@ -41,7 +42,10 @@ fn read(store: Store, slices: &[Slice], cache: &DeviceCache, loan: impl Fn(&Slic
                 card.outsiders = card.outsiders + Bytes(standing.total);
                 continue;
             };
-            let amounts = standing.zip(loan.gpus[position].allowance, u64::max);
+            let mut amounts = standing.zip(loan.gpus[position].allowance, u64::max);
+            if loan.must_leave {
+                amounts.resident = amounts.total;
+            }
             let holding = Holding { reserve: gpu.reserved(), swaps: lending.swaps, amounts, processes };
             card.holdings.insert(slice.key.clone(), holding);
         }
