@@ -1,6 +1,7 @@
 """An image's own copies of the driver, and what it requires of the host's."""
 
 import json
+import shutil
 import struct
 
 import pytest
@@ -31,7 +32,8 @@ def test_an_old_libcuda_in_the_library_path_is_passed_over_and_kept(machine, fol
 @pytest.mark.parametrize("folder", [COMPAT, "usr/local/cuda-11.4/compat"])
 def test_an_older_compat_driver_loses_after_ldconfig_too(machine, folder):
     bundle = machine.bundle(memory="2Gi")
-    bundle.add_program("ldconfig")
+    # On Ubuntu, that name is a script.
+    bundle.add_program(shutil.which("ldconfig.real") or "ldconfig", "ldconfig")
     add_libcuda(bundle, folder, "470.57.02")
     write(bundle.rootfs / "etc/ld.so.conf", "include /etc/ld.so.conf.d/*.conf\n")
     write(bundle.rootfs / "etc/ld.so.conf.d/00-cuda-compat.conf", f"/{folder}\n")

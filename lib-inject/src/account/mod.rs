@@ -99,7 +99,10 @@ impl Account {
 
     /// Clears what the slice's dead left on a card.
     pub fn sweep(&self, gpu: usize) {
-        self.region.ledger.sweep(gpu, &self.liveness(&mut self.locks.lock()));
+        let mut locks = self.locks.lock();
+        // The first look at a card opens the ledger, whose path a sandbox may hide later. A failure shows at a charge.
+        let _ = locks.ledger.fd();
+        self.region.ledger.sweep(gpu, &self.liveness(&mut locks));
     }
 
     pub fn set_contexts(&self, gpu: usize, contexts: usize) -> Result<(), Refused> {
