@@ -3,8 +3,8 @@
 use gpuslice_region::swap::{Amounts, Loan};
 
 use super::pool::{Holding, Load};
-use super::round::{POLL, World};
 use super::tenant::{Part, Tenant};
+use super::world::{POLL, World};
 use crate::moment::Moment;
 
 impl Tenant {

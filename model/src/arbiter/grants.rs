@@ -6,8 +6,9 @@ use std::time::Duration;
 use gpuslice_region::swap::{Amounts, Shortage};
 
 use super::pool::Load;
-use super::round::{POLL, Round, Seat};
+use super::round::{Round, Seat};
 use super::space::space_counted;
+use super::world::POLL;
 use crate::moment::Moment;
 
 /// What outsiders seem to hold may be a dead process's memory, or a liar's whom the guard is about to kill. So the

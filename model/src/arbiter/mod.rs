@@ -20,13 +20,14 @@ mod tenant;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod world;
 
 pub use cards::{Card, Cards};
 pub use decision::{Awaited, Decision, News, Space};
 pub use pool::{Holding, Pool};
-pub use round::World;
 pub use space::space_counted;
 pub use tenant::{Memory, Part, Tenant, lowers};
+pub use world::World;
 
 use round::Round;
 

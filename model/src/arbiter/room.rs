@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use gpuslice_region::swap::Amounts;
 
-use super::round::{POLL, Round, Seat};
+use super::round::{Round, Seat};
 use super::turns::{Refusal, STARVED_AFTER};
+use super::world::POLL;
 use crate::moment::Moment;
 use crate::request::Priority;
 

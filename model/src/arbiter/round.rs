@@ -1,34 +1,16 @@
 //! One decision in the making: what each tenant is believed to hold, and what it is about to be allowed.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use gpuslice_region::swap::{Amounts, GpuLoan, Loan, Shortage};
 
 use super::belief::set_first_ceilings;
-use super::cards::Card;
 use super::decision::Decision;
 use super::pool::{Holding, Load, Pool};
 use super::tenant::{Part, Tenant};
+use super::world::{POLL, World};
 use crate::moment::Moment;
 use crate::units::Bytes;
-
-/// A tenant does not ring when it frees memory. So while somebody waits, no report that matters gets older than this.
-pub(super) const POLL: Duration = Duration::from_millis(100);
-
-/// All but the tenants.
-#[derive(Debug, Clone)]
-pub struct World {
-    pub cards: Vec<Card>,
-    /// The most swap space that all slices together can have.
-    pub swap_space: Bytes,
-    /// Space that was promised could not be allocated, so no more is promised.
-    pub has_space_failed: bool,
-    /// Keep it the same until a decision asks for nothing more.
-    pub now: Moment,
-    /// The same, on the clock by which tenants say since when they are idle.
-    pub wall_ns: u64,
-}
 
 /// A tenant on one card.
 #[derive(Debug, Clone, Copy)]
